@@ -11,6 +11,7 @@ import logging
 import math
 import time
 import zlib
+from collections import Counter
 
 from upswell.control import metrics
 
@@ -23,6 +24,8 @@ _LEAST_GAP = 0.5
 _PAGES_AT_ONCE = 100
 _JUDGE_EVERY = 10.0
 _BEHIND, _CAUGHT_UP = 1.1, 1.02
+_FORGIVEN_SECONDS = 3
+"""The worst of each stretch. After a freeze all autoscalers are late together, while a shortage of CPU goes on."""
 
 
 class Rhythm:
@@ -56,18 +59,24 @@ class Shortfall:
         self.interval: float | None = None
         """While it does not: the mean time between an autoscaler's samples."""
         self._since: float | None = None
-        self._taken = self._missed = 0
+        # Both by the second in which a sample began.
+        self._taken: Counter[int] = Counter()
+        self._missed: Counter[int] = Counter()
 
     def count(self, missed: int, *, now: float) -> None:
         metrics.SAMPLES.inc()
+        self._taken[int(now)] += 1
         if missed:
             metrics.MISSED_SAMPLES.inc(missed)
-        self._taken, self._missed = self._taken + 1, self._missed + missed
+            self._missed[int(now)] += missed
         if self._since is None:
             self._since = now
         elif now - self._since >= _JUDGE_EVERY:
-            self._judge(1 + self._missed / self._taken)
-            self._since, self._taken, self._missed = now, 0, 0
+            for second, _ in self._missed.most_common(_FORGIVEN_SECONDS):
+                del self._taken[second], self._missed[second]
+            if self._taken:
+                self._judge(1 + self._missed.total() / self._taken.total())
+            self._since, self._taken, self._missed = now, Counter(), Counter()
 
     @property
     def remark(self) -> str | None:

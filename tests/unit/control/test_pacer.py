@@ -3,6 +3,7 @@ import itertools
 import logging
 import time
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -45,6 +46,22 @@ def test_falling_behind_and_catching_up_are_each_said_once(caplog):
         shortfall.count(0, now=second)
     assert shortfall.remark is None
     assert [record.fields["event"] for record in caplog.records] == ["overloaded", "caught_up"]
+
+
+@pytest.mark.parametrize("frozen_for", [2, 6, 24])
+@pytest.mark.parametrize("frozen_at", [3.2, 9.9, 10.7])
+def test_a_freeze_is_no_overload(frozen_at, frozen_for):
+    shortfall, rhythms = Shortfall(), [Rhythm(f"uid-{number}", now=0) for number in range(50)]
+    now = missed = 0
+    while now < 60:
+        rhythm = min(rhythms, key=lambda it: it.due)
+        now = max(now + 0.01, rhythm.due)
+        if 0 <= now - frozen_at < frozen_for:
+            now = frozen_at + frozen_for + 0.01
+        missed += (late := rhythm.begin(now=now))
+        shortfall.count(late, now=now)
+        assert shortfall.remark is None
+    assert missed >= len(rhythms) * (frozen_for - 1)
 
 
 def test_a_rare_miss_is_no_overload():
