@@ -67,7 +67,7 @@ class Binder:
                 del self._announced_early[next(iter(self._announced_early))]
 
     async def run(self) -> None:
-        await self._inherit()
+        await self._reservations.inherit(self._namespaces)
         for pod in self._cluster.pods:
             if pod.waiting and self._may_write(pod):
                 self._backlog.track(pod)
@@ -85,14 +85,6 @@ class Binder:
             # With nothing in the backlog, the callbacks that the next term has yet to replace do nothing.
             self._cluster.on_pod = lambda *_: None
             self._backlog.close()
-
-    async def _inherit(self) -> None:
-        while True:
-            try:
-                return await self._reservations.inherit(self._namespaces)
-            except KubeError as error:
-                log.warning("cannot list the pods bound so far, trying again: %s", error)
-                await asyncio.sleep(2)
 
     async def _next_batch(self) -> int:
         """Takes a slot for each pod that can start. One a turn of the event loop would tie us to kopf's pace."""

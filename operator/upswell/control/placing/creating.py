@@ -1,5 +1,7 @@
 """Creates a pod with `spec.nodeName` already set, so that it waits for no controller and no scheduler."""
 
+import asyncio
+import contextlib
 import logging
 import time
 from dataclasses import dataclass, replace
@@ -17,6 +19,9 @@ from upswell.placement.pods import read_pod
 from upswell.placement.verdicts import FITS, Verdict, cannot_tell
 
 log = logging.getLogger(__name__)
+
+_INHERIT_SECONDS = 2.0
+"""A request is waiting, so after this long the pod is better left to kube-scheduler."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,10 +61,15 @@ class Creator:
     async def _create(self, namespace: str, manifest: Json, preferred_node: str | None) -> Creation:
         if hindrance := self._hindrance(namespace):
             return Creation(hindrance)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_INHERIT_SECONDS):
+                await self._reservations.inherited.wait()
         # Admission can add containers, requests and selectors.
         admitted = await self._client.create(PODS.path(namespace), manifest, {"dryRun": "All"})
         if hindrance := self._hindrance(namespace):
             return Creation(hindrance)
+        if not self._reservations.inherited.is_set():
+            return Creation(cannot_tell("the pods that the last leader bound have not been listed yet"))
         judged = self._examine(admitted)
         choice = choose(judged, preferred=preferred_node)
         if choice.node_name is None:

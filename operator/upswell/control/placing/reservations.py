@@ -26,6 +26,8 @@ class Reservations:
     def __init__(self, client: KubeClient, cluster: Cluster) -> None:
         self.on_expired: Callable[[str], None] = lambda _: None
         """Told the UID of each pod that turned out not to be placed."""
+        self.inherited = asyncio.Event()
+        """Set once this term's leader has reserved what the last one bound. Nothing may be placed before."""
         self._client = client
         self._cluster = cluster
         self._writing: set[str] = set()
@@ -56,6 +58,17 @@ class Reservations:
 
     async def inherit(self, namespaces: tuple[str, ...]) -> None:
         """The last bindings of the leader before us may not have reached our watch yet."""
+        while True:
+            try:
+                await self._reserve_bound_pods(namespaces)
+            except KubeError as error:
+                log.warning("cannot list the pods bound so far, trying again: %s", error)
+                await asyncio.sleep(2)
+            else:
+                self.inherited.set()
+                return
+
+    async def _reserve_bound_pods(self, namespaces: tuple[str, ...]) -> None:
         for namespace in namespaces or (None,):
             params = {"fieldSelector": f"spec.schedulerName={SCHEDULER_NAME},spec.nodeName!=", "limit": "500"}
             while True:

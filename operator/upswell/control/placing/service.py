@@ -62,6 +62,7 @@ class PlacementService:
                 term = tasks.create_task(self._binder.run())
                 await self._leadership.lost()
                 self._binder = None
+                self._reservations.inherited.clear()
                 term.cancel()
                 await asyncio.wait([term])
 
