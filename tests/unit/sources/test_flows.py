@@ -1,6 +1,5 @@
 """From pages and activators' counts to what Adaptive reads."""
 
-import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -44,7 +43,8 @@ def flow_of(monkeypatch):
     return read
 
 
-@pytest.mark.parametrize(("names", "metric"), itertools.product((VLLM, SGLANG), (*VLLM[:2], *SGLANG[:2])))
+@pytest.mark.parametrize("names", [VLLM, SGLANG])
+@pytest.mark.parametrize("metric", [*VLLM[:2], *SGLANG[:2]])
 async def test_either_engines_gauge_brings_the_queue_and_the_finished_requests(flow_of, names, metric):
     assert await flow_of(names, pod_source(metric)) == Flow(running=6, waiting=10, finished=4)
 
