@@ -1,7 +1,6 @@
 """upswell operator"""
 
 import enum
-import gc
 import logging
 import re
 import signal
@@ -102,8 +101,6 @@ def operator(
     from upswell.http.sockets import raise_file_limit
 
     configure_logging(as_json=log_format is Format.JSON, level=log_level)
-    # Decoding a burst of events makes many short-lived objects, and the default would collect far too often.
-    gc.set_threshold(50_000, 10, 10)
     raise_file_limit()
     try:
         uvloop.run(run_operator(options))

@@ -128,3 +128,4 @@ class Autoscaling:
         while True:
             await asyncio.sleep(_PRUNE_EVERY)
             self.registry.prune()
+            self.shared.pods.prune()

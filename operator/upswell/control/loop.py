@@ -77,6 +77,7 @@ class Loop:
 
     def stop(self) -> None:
         self.ticker.stop()
+        self._target = None  # Or the next Loop on this target would share what we wrote, until we are collected.
         self._stop_metering()
 
     def reconfigure(self) -> None:

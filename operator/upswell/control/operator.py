@@ -13,6 +13,7 @@ from upswell.control import handlers, metrics
 from upswell.control.autoscaling import Autoscaling
 from upswell.control.collector import OperatorCollector
 from upswell.control.events import EventRecorder
+from upswell.control.garbage import keep_collecting
 from upswell.control.health import Health, serving
 from upswell.control.options import Options
 from upswell.control.placing.service import PlacementService
@@ -76,7 +77,7 @@ class _Operator:
         self._autoscaling = Autoscaling(client, watches, events, leadership, options, metrics_client=metrics_client)
         self._handlers = handlers.new_registry(client.credentials, self._autoscaling.registry, AUTOSCALERS)
         self._settings = handlers.new_settings()
-        self._services = [watches.run, events.run, self._autoscaling.run, self._run_kopf]
+        self._services = [keep_collecting, watches.run, events.run, self._autoscaling.run, self._run_kopf]
         if options.aibrix:
             self._services.append(self._run_kopf_for_aibrix)
         placement = None

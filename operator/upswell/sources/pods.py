@@ -14,7 +14,6 @@ from upswell.sources.requests import NO_REQUESTS, Requests
 
 _LONGEST_WINDOW = 3600
 _MOST_DEPARTED = 1000
-_MOST_REMEMBERED = 10_000
 
 Label = tuple[str, str]
 
@@ -86,8 +85,6 @@ class _Namespace:
         label = min(required, key=lambda it: len(self.by_label.get(it, ())), default=None)
         if known := self._workloads.get(label, {}).get(selector):
             return known
-        if len(self._workloads) > _MOST_REMEMBERED:
-            self._workloads.clear()
         candidates = (self.pods[name] for name in self.by_label.get(label, ())) if label else self.pods.values()
         pods = [pod for pod in candidates if selector.matches(pod.labels)]
         departed = [pod for pod in self.departed if selector.matches(pod.labels)]
@@ -96,6 +93,10 @@ class _Namespace:
         workload = Workload(staying, [pod for pod in pods if pod.ready_since is not None], max(losses, default=None))
         self._workloads.setdefault(label, {})[selector] = workload
         return workload
+
+    def forget_empty_workloads(self) -> None:
+        kept = ({it: found for it, found in each.items() if found.pods} for each in self._workloads.values())
+        self._workloads = {label: each for label, each in zip(self._workloads, kept, strict=True) if each}
 
     def _outdate(self, pod: Pod) -> None:
         for label in (None, *pod.labels.items()):
@@ -149,6 +150,11 @@ class PodIndex:
 
     def workload(self, namespace: str, selector: Selector) -> Workload:
         return (self._namespaces.get(namespace) or _Namespace()).workload(selector)
+
+    def prune(self) -> None:
+        """Call it now and then. A workload is forgotten when a pod of it changes, and a deleted one has no pods."""
+        for namespace in self._namespaces.values():
+            namespace.forget_empty_workloads()
 
     def first_pods(self, namespace: str) -> list[Pod]:
         """The pods that a PodAutoscaler still controls."""

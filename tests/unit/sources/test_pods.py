@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -77,3 +79,22 @@ def test_asking_for_a_workload_does_not_change_later_answers(events):
             play(fresh, then, *earlier)
         for selector in CHAT, Selector.parse("app notin (chat)"):
             assert summary(asked.workload("ns", selector)) == summary(fresh.workload("ns", selector))
+
+
+def test_another_workloads_pods_cause_no_recount():
+    index = index_of(pod())
+    before = index.workload("ns", CHAT)
+    index.update(pod("b", app="x"), now=1)
+    index.update(pod("c", namespace="elsewhere"), now=2)
+    index.prune()
+    assert index.workload("ns", CHAT) is before
+
+
+def test_a_deleted_workload_is_forgotten():
+    index, selector = index_of(pod("a"), pod("b", app="x")), Selector.parse("app=x")
+    index.delete(Identity("ns", "b", "1"), now=2)
+    assert index.workload("ns", selector).pods == []
+    labels = weakref.ref(selector.requirements[0].values)
+    del selector
+    index.prune()
+    assert labels() is None
