@@ -16,6 +16,7 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 
 from upswell.api.clock import format_duration, parse_duration
+from upswell.api.draft import without_nulls
 from upswell.api.metric import MetricSelector
 from upswell.api.quantity import parse_quantity
 from upswell.api.text import shown
@@ -32,7 +33,7 @@ class Model(BaseModel):
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
         """The API server treats a field with nothing after its colon as absent."""
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+        return without_nulls(data) if isinstance(data, dict) else data
 
 
 def _whole(value: object) -> object:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import AfterValidator, SerializerFunctionWrapHandler, field_validator, model_serializer, model_validator
 from pydantic.alias_generators import to_camel
 
+from upswell.api.draft import without_nulls
 from upswell.api.fields import ApiMetric, Model, Port, TargetValue, Text, UrlPath, like
 from upswell.api.metric import MetricSelector
 
@@ -109,7 +110,7 @@ class Source(Model):
     def _complete(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        data = _split_url({field: value for field, value in data.items() if value is not None})
+        data = _split_url(without_nulls(data))
         kind, metric = data.get("metricSourceType"), data.get("targetMetric")
         if kind == SourceType.PROMETHEUS:
             return {"path": "/", "targetMetric": "query"} | data

@@ -6,12 +6,11 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from upswell.api.activation import Activation
+from upswell.api.draft import without_nulls
 from upswell.api.fields import Delay, Flag, Model, Number, Whole
 from upswell.api.schedules import Schedule, check_schedules
 from upswell.api.source import CONCURRENCY, Source, SourceType
 from upswell.api.target import ORCHESTRATION_GROUP, STORM_SERVICE, SubTarget, TargetRef
-
-__all__ = ["Averaging", "Behavior", "Fallback", "Spec", "Strategy", "TargetRef"]
 
 MOST_SOURCES = 10
 _LONGEST_HPA_DELAY = 3600
@@ -83,7 +82,7 @@ class Spec(Model):
         if schedule is None:
             return self
         bounds = {"min_replicas": schedule.min_replicas, "max_replicas": schedule.max_replicas}
-        return self.model_copy(update={name: count for name, count in bounds.items() if count is not None})
+        return self.model_copy(update=without_nulls(bounds))
 
     def to_json(self) -> dict[str, Any]:
         unused = None if self.scaling_strategy is Strategy.ADAPTIVE else {"behavior": {"late_fraction"}}
@@ -99,8 +98,7 @@ class Spec(Model):
             data["panicWindowSeconds"] = max(1, int(stable + 5) // 10)
         behavior, strategy = {} if data.get("behavior") is None else data["behavior"], data.get("scalingStrategy")
         if isinstance(strategy, str) and isinstance(behavior, dict):
-            given = {key: value for key, value in behavior.items() if value is not None}
-            data["behavior"] = _BEHAVIOR_DEFAULTS.get(strategy, {}) | given
+            data["behavior"] = _BEHAVIOR_DEFAULTS.get(strategy, {}) | without_nulls(behavior)
         return data
 
     @field_validator("schedules")

@@ -77,7 +77,7 @@ class Autoscaling:
         )
 
     def _new_reader(self, client: KubeClient, allow_local_endpoints: bool, namespace: str) -> LoadReader:
-        questions = Questions(client, self._http, namespace, allow_local_endpoints)
+        questions = Questions(client, namespace)
         return LoadReader(
             self._http, allow_local_endpoints=allow_local_endpoints, questions=questions, stalls=self._stalls
         )

@@ -15,5 +15,5 @@ async def has_unseen_pods(client: KubeClient, namespace: str, scale: Scale, seen
     if len(seen.ready) >= scale.replicas * scale.pods_per_replica:
         return False
     known = {pod.uid for pod in seen.ready}
-    listed = await client.get(PODS.path(namespace), {"labelSelector": scale.selector_text}, patient=False)
+    listed = await client.get(PODS.path(namespace), {"labelSelector": str(scale.selector)}, patient=False)
     return any(is_serving(pod) and pod["metadata"]["uid"] not in known for pod in listed.get("items") or ())

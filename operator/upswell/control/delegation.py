@@ -35,7 +35,7 @@ class Delegation:
         self._seen: Json | None = None
 
     async def keep(self, spec: Spec) -> Outcome | None:
-        """None if there is nothing to say yet."""
+        """`spec` has the bounds of the schedule in force. None if there is nothing to say yet."""
         hpa = self._hpas.named(self._namespace, self._name)
         if hpa and owner_of(hpa) != self._autoscaler.identity.uid:
             message = f"the HorizontalPodAutoscaler {self._name} is someone else's; delete it, or rename this object"
@@ -76,7 +76,7 @@ class Delegation:
             "annotations": inherited(autoscaler.annotations),
             "ownerReferences": [owner | {"name": autoscaler.identity.name, "uid": autoscaler.identity.uid}],
         }
-        return {"metadata": metadata, "spec": hpa_spec(spec.during(spec.schedule_at(now)), floor=floor)}
+        return {"metadata": metadata, "spec": hpa_spec(spec, floor=floor)}
 
     async def _write(self, wanted: Json, hpa: Json | None) -> None:
         try:

@@ -20,10 +20,11 @@ from upswell.control.meter import Meter
 from upswell.control.pacer import Pacer
 from upswell.control.registry import Autoscaler, Registry
 from upswell.control.reporter import Reporter
+from upswell.control.scales import Scale
 from upswell.control.sparing import Shrinkage, Sparing
 from upswell.control.status import Outcome
 from upswell.control.status_pace import StatusPace
-from upswell.control.targets import Scale, Target, Targets
+from upswell.control.targets import Target, Targets
 from upswell.control.ticker import Ticker
 from upswell.kube.client import ApiError, KubeClient, KubeError
 from upswell.kube.discovery import NotScalableError
@@ -158,7 +159,7 @@ class Loop:
         if hindrance := self._rival(spec) or (conditions.IS_PAUSED if spec.paused else None):
             await self._delegation.end()
             return Outcome(hindrance, why="there is no HorizontalPodAutoscaler meanwhile")
-        return await self._delegation.keep(spec)
+        return await self._delegation.keep(self.autoscaler.spec_now or spec)
 
     async def _scale(self, spec: Spec) -> Outcome | None:
         await self._delegation.end()

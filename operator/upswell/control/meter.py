@@ -8,7 +8,7 @@ from upswell.api.spec import Spec, Strategy
 from upswell.control import conditions
 from upswell.control.activation_view import ActivationView
 from upswell.control.conditions import Condition
-from upswell.control.targets import Scale
+from upswell.control.scales import Scale
 from upswell.scaling.revision import Fleet, Revision
 from upswell.sources.life import usual_startup
 from upswell.sources.load import NO_READY_PODS, LoadReader
@@ -103,7 +103,7 @@ class Meter:
             # What a switched-off target would carry is unknown, not nothing.
             at_zero=fleet.current == 0 and not fleet.switched_off,
             traffic=activation.traffic if activation else None,
-            selector=scale.selector_text,
+            selector=scale.selector,
         )
         activity = self._reader.activity
         if activity.total:

@@ -19,7 +19,6 @@ class Scale:
     replicas: int
     selector: Selector | None
     """None if the kind reports none that we can read."""
-    selector_text: str
     reported_replicas: int = field(compare=False)
     """The pods that the target says it has, which stand in for ready pods when there is no selector."""
     pods_per_replica: int = 1
@@ -28,14 +27,13 @@ class Scale:
 
     @classmethod
     def of(cls, body: Json) -> "Scale":
-        text = body.get("status", {}).get("selector") or ""
         try:
-            selector = Selector.parse(text)
+            selector = Selector.parse(body.get("status", {}).get("selector") or "")
         except ValueError:
             selector = Selector()
         replicas = body.get("spec", {}).get("replicas", 0)
         reported = body.get("status", {}).get("replicas") or replicas
-        return cls(body["metadata"]["uid"], replicas, selector if selector.requirements else None, text, reported)
+        return cls(body["metadata"]["uid"], replicas, selector if selector.requirements else None, reported)
 
 
 class Dial(Protocol):
@@ -131,9 +129,8 @@ def _reported_selector(body: Json) -> Selector:
 def _scale(
     body: Json, replicas: int, pods: tuple[Requirement, ...], *, pods_per_replica: int = 1, role: str | None = None
 ) -> Scale:
-    selector = Selector(pods)
     uid = body["metadata"]["uid"]
-    return Scale(uid, replicas, selector if pods else None, str(selector), replicas, max(1, pods_per_replica), role)
+    return Scale(uid, replicas, Selector(pods) if pods else None, replicas, max(1, pods_per_replica), role)
 
 
 async def _set(client: KubeClient, path: str, body: Json, pointer: str, replicas: int) -> Json:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from upswell.api.spec import TargetRef
+from upswell.api.target import TargetRef
 from upswell.control.activation_view import Drainer
 from upswell.control.preflight import Right, is_granted
 from upswell.kube.client import Json, KubeClient, KubeError

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from upswell.api.clock import timestamp
+from upswell.api.draft import without_nulls
 from upswell.api.source import MetricKey
 from upswell.api.spec import Spec
 from upswell.api.text import figure
@@ -96,8 +97,8 @@ def build_status(
     if decision and revision:
         status |= _readings(decision, revision)
     if mirrored:
-        status |= _present({"load": mirrored.load, "lastScaleTime": mirrored.last_scale_time})
-    return _present(status)
+        status |= without_nulls({"load": mirrored.load, "lastScaleTime": mirrored.last_scale_time})
+    return without_nulls(status)
 
 
 def _scheduled_bounds(spec: Spec) -> Json:
@@ -120,14 +121,14 @@ def _activation(view: ActivationView | None, before: Json) -> Json | None:
     """The last wake-up outlives a change of leader."""
     if view is None or view.status is None:
         return before or None if view and view.wakeable else None
-    return _present({"lastWake": before.get("lastWake")}) | view.status
+    return without_nulls({"lastWake": before.get("lastWake")}) | view.status
 
 
 def _readings(decision: Decision, revision: Revision) -> Json:
     step, ready = decision.step, decision.fleet.ready
     metrics = [_metric(key, scaler, ready) for key, scaler in revision.scalers.items()]
     loads = (f"{figure(it['perPod']) if 'perPod' in it else '?'}/{figure(it['target'])}" for it in metrics)
-    hold = _present({"reason": step.rule.value, "until": _wall_time(step.until)})
+    hold = without_nulls({"reason": step.rule.value, "until": _wall_time(step.until)})
     return {
         "readyPods": ready,
         "load": ", ".join(loads),
@@ -159,12 +160,8 @@ def _sizing(sizing: Sizing) -> Json:
         "serviceSeconds": sizing.service_seconds,
         "lateFraction": sizing.late_fraction,
     }
-    return {name: round(value, 4) for name, value in _present(figures).items()} | {"basis": sizing.basis.value}
+    return {name: round(value, 4) for name, value in without_nulls(figures).items()} | {"basis": sizing.basis.value}
 
 
 def _wall_time(monotonic: float | None) -> str | None:
     return None if monotonic is None else timestamp(monotonic - time.monotonic() + time.time())
-
-
-def _present(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}

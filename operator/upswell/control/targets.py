@@ -16,8 +16,6 @@ from upswell.kube.resources import DEPLOYMENTS, STATEFUL_SETS, Resource
 from upswell.kube.watch import Identity
 from upswell.kube.watches import Watches
 
-__all__ = ["Scale", "Target", "Targets"]
-
 _WATCHED = {("apps/v1", "Deployment"): DEPLOYMENTS, ("apps/v1", "StatefulSet"): STATEFUL_SETS}
 _POLL_SECONDS = 3.5
 """Other kinds are read again on every second decision, which needs no right but that to their scale."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from upswell.api.engines import counts_requests
+from upswell.api.selectors import Selector
 from upswell.api.source import RPS, MetricKey, Page, Source, SourceType
 from upswell.api.spec import Spec, Strategy
 from upswell.http.address import Origin, Url
@@ -105,8 +106,11 @@ class LoadReader:
         for source in sources:
             key = source.key
             if self._questions and not key.page.is_scraped and key.page.type is not SourceType.ACTIVATOR:
-                is_same = key in old and logins[key] == source.secret_ref
-                self._pollers[key] = old.pop(key) if is_same else Poller(self._questions.of(source))
+                if key in old and logins[key] == source.secret_ref:
+                    self._pollers[key] = old.pop(key)
+                else:
+                    question = self._questions.of(source, self._fetcher, allow_local=self._allow_local_endpoints)
+                    self._pollers[key] = Poller(question)
         for poller in old.values():
             poller.close()
 
@@ -117,7 +121,12 @@ class LoadReader:
             poller.close()
 
     async def read(
-        self, pods: Sequence[Pod] | Problem, *, at_zero: bool, traffic: Traffic | None = None, selector: str = ""
+        self,
+        pods: Sequence[Pod] | Problem,
+        *,
+        at_zero: bool,
+        traffic: Traffic | None = None,
+        selector: Selector | None = None,
     ) -> dict[MetricKey, Sample]:
         """`pods` are the ready ones, or the reason why they are not known. `selector` is their label selector."""
         traffic = traffic or _NO_TRAFFIC
@@ -185,14 +194,16 @@ class LoadReader:
                 self._servers[page] = pods, servers
         return await sampler.sample(servers, metrics, stable_window=self._stable_window)
 
-    async def _poll(self, key: MetricKey, pods: Sequence[Pod] | Problem, selector: str) -> dict[Wanted, Sample]:
+    async def _poll(
+        self, key: MetricKey, pods: Sequence[Pod] | Problem, selector: Selector | None
+    ) -> dict[Wanted, Sample]:
         if (poller := self._pollers.get(key)) is None:
             return {}
         ready = () if isinstance(pods, Problem) else pods
         if key.page.is_per_pod and not ready:
             poller.close()
             return {key.metric: self._without_pods(pods)}
-        return {key.metric: await poller.sample(selector, ready, stable_window=self._stable_window)}
+        return {key.metric: await poller.sample(str(selector or ""), ready, stable_window=self._stable_window)}
 
     def _without_pods(self, pods: Sequence[Pod] | Problem) -> Sample:
         return Sample(0.0) if self._asleep else Sample(None, pods if isinstance(pods, Problem) else NO_READY_PODS)

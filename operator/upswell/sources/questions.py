@@ -14,15 +14,13 @@ from upswell.sources.prometheus import PrometheusQuery
 @dataclass(frozen=True, slots=True)
 class Questions:
     client: KubeClient
-    fetcher: Fetcher
     namespace: str
-    allow_local_endpoints: bool
 
-    def of(self, source: Source) -> Question:
+    def of(self, source: Source, fetcher: Fetcher, *, allow_local: bool) -> Question:
         kind = source.metric_source_type
         if kind is SourceType.PROMETHEUS:
             login = Login(self.client, self.namespace, source.secret_ref.name) if source.secret_ref else None
-            return PrometheusQuery(self.fetcher, source, login, allow_local=self.allow_local_endpoints)
+            return PrometheusQuery(fetcher, source, login, allow_local=allow_local)
         apis = MetricsApis(self.client, self.namespace, source)
         if kind is SourceType.EXTERNAL:
             return apis.external

@@ -19,8 +19,6 @@ from upswell.link import messages
 from upswell.link.channel import Channel, LinkError
 from upswell.link.messages import Route, RouteReport, Up
 
-__all__ = ["Activator", "Activators", "Listener", "Load", "Timeline"]
-
 log = logging.getLogger(__name__)
 
 GATHERING_SECONDS = 2.0

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from upswell.api.activation import Activation
 from upswell.api.clock import format_duration
-from upswell.control.linking.activators import Load
+from upswell.control.linking.records import Load
 from upswell.control.meter import Meter
 
 _START_UP_SECONDS = 600.0

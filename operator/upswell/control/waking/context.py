@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from upswell.api.activation import Activation
-from upswell.api.spec import TargetRef
+from upswell.api.target import TargetRef
 from upswell.control.events import EventRecorder
 from upswell.control.linking.activators import Activators
 from upswell.control.loop import Loop

@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterable
 
-from upswell.control.linking.activators import Load
+from upswell.control.linking.records import Load
 from upswell.control.waking.path import Path
 from upswell.control.waking.roster import Roster
 from upswell.sources.pods import Pod

@@ -13,7 +13,7 @@ import logging
 import math
 import time
 
-from upswell.control.linking.activators import Timeline
+from upswell.control.linking.records import Timeline
 from upswell.control.waking.context import Context, Plan
 from upswell.control.waking.directory import Key
 from upswell.control.waking.hindrances import Hindrances, refusal

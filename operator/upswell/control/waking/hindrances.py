@@ -1,8 +1,8 @@
 """What keeps a target from sleeping for good, as conditions."""
 
-from upswell.api.spec import TargetRef
+from upswell.api.target import TargetRef
 from upswell.control.conditions import Condition
-from upswell.control.targets import Scale
+from upswell.control.scales import Scale
 from upswell.control.waking.context import Context
 from upswell.control.waking.directory import Key
 

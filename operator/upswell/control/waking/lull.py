@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from upswell.control.loop import Loop
-from upswell.control.targets import Scale
+from upswell.control.scales import Scale
 from upswell.control.waking.bedtime import Evidence, why_awake
 from upswell.control.waking.path import Path
 from upswell.control.waking.situation import Situation

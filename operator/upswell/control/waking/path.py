@@ -6,9 +6,11 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 
 from upswell.api.activation import Activation
-from upswell.api.spec import TargetRef
+from upswell.api.target import TargetRef
 from upswell.control.conditions import Condition
-from upswell.control.linking.activators import Activator, Activators, Load
+from upswell.control.linking.activators import Activators
+from upswell.control.linking.records import Load
+from upswell.control.linking.trust import Activator
 from upswell.control.waking.directory import Directory
 from upswell.control.waking.ports import PORTS
 from upswell.control.waking.services import Service

@@ -8,7 +8,8 @@ import time
 from upswell.api.activation import Activation
 from upswell.control.activation_view import ActivationView, refused
 from upswell.control.autoscaling import Autoscaling
-from upswell.control.linking.activators import Activators, Timeline
+from upswell.control.linking.activators import Activators
+from upswell.control.linking.records import Timeline
 from upswell.control.loop import Loop
 from upswell.control.options import ActivationOptions
 from upswell.control.placing.service import PlacementService

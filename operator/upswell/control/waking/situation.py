@@ -5,7 +5,7 @@ import time
 
 from upswell.api.selectors import Selector
 from upswell.control.conditions import Condition
-from upswell.control.targets import Scale
+from upswell.control.scales import Scale
 from upswell.control.waking.context import Context, Plan
 from upswell.control.waking.directory import Key
 from upswell.kube.client import ApiError, Json, KubeError

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from upswell.api.autoscaler import GROUP
-from upswell.api.spec import TargetRef
+from upswell.api.target import TargetRef
 from upswell.control.waking.services import Service
 from upswell.kube.client import Json
 

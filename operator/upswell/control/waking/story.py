@@ -6,7 +6,7 @@ import time
 from upswell.api.activation import Placement
 from upswell.api.clock import timestamp
 from upswell.control import metrics
-from upswell.control.linking.activators import Timeline
+from upswell.control.linking.records import Timeline
 from upswell.control.waking.context import Plan
 from upswell.kube.client import Json
 

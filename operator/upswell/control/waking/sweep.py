@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 
 from upswell.api.autoscaler import KIND
-from upswell.api.spec import TargetRef
+from upswell.api.target import TargetRef
 from upswell.control.waking.slices import MANAGED_BY, SERVICE_NAME, US, Slice
 from upswell.kube.client import ApiError, Json, KubeClient
 from upswell.kube.discovery import NotScalableError, find_scalable

@@ -6,12 +6,12 @@ deleted, by whichever leader finds it.
 
 import asyncio
 import contextlib
-import math
 import time
 from collections.abc import Callable, Sequence
 
 from upswell.api.activation import Placement
-from upswell.control.targets import Scale, Target
+from upswell.control.scales import Scale
+from upswell.control.targets import Target
 from upswell.control.waking import templates
 from upswell.control.waking.context import Context, Plan
 from upswell.control.waking.drainage import Drainage
@@ -205,7 +205,7 @@ class WakeUp:
     async def _read_rollout(self, scale: Scale) -> templates.Rollout:
         try:
             return await templates.read_rollout(
-                self._client, self._namespace, self._plan.target.name, scale.selector_text
+                self._client, self._namespace, self._plan.target.name, str(scale.selector)
             )
         except ApiError as error:
             if error.status not in (403, 404):
@@ -221,7 +221,7 @@ class WakeUp:
     def _our_pod(self, uid: str) -> Pod | None:
         return next((pod for pod in self._context.pods.first_pods(self._namespace) if pod.uid == uid), None)
 
-    async def _until(self, condition: Callable[[], bool], timeout: float = math.inf) -> None:
+    async def _until(self, condition: Callable[[], bool], timeout: float) -> None:
         deadline = time.monotonic() + timeout
         while not condition() and time.monotonic() < deadline:
             await self._next_change()

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 
-from upswell.control.targets import Scale
+from upswell.control.scales import Scale
 from upswell.control.waking.situation import Situation
 from upswell.control.waking.steering import Steering
 from upswell.control.waking.story import Story
