@@ -36,7 +36,7 @@ async def test_the_first_request_asks_once_for_a_pod_and_the_wake_up_has_a_timel
     await service.change(pods=[pod.pod()])
     assert [await connection.status() for connection in connections] == [200] * 3
     [timeline] = await soon(lambda: service.timelines)
-    assert before <= timeline.seen < timeline.address_known <= timeline.admitted <= timeline.first_byte
+    assert before <= timeline.seen < timeline.address_known <= timeline.first_byte
     assert timeline.address_known >= published
     assert f"{service.route.name} woke" in activator.log
     assert await activator.metric("upswell_activator_wake_seconds_count") >= 1

@@ -34,14 +34,14 @@ class Url:
     """The header's value: printable ASCII."""
 
     @classmethod
-    def parse(cls, text: str, *, allow_local: bool, verify: bool = True) -> Self:
+    def parse(cls, text: str, *, allow_local: bool) -> Self:
         parts = urlsplit(text)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.username is not None:
             raise ValueError("a URL starts with http:// or https:// and a host, with no user name or password")
         if not all("!" <= char <= "~" for char in text):
             raise ValueError("a URL has only ASCII characters and no spaces; percent-encode the others")
         tls = parts.scheme == "https"
-        origin = Origin(parts.hostname, parts.port or (443 if tls else 80), tls, verify, allow_local)
+        origin = Origin(parts.hostname, parts.port or (443 if tls else 80), tls, allow_local=allow_local)
         return cls(
             origin, (parts.path if parts.path.strip("/") else "/metrics") + (f"?{parts.query}" if parts.query else "")
         )

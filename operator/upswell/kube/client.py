@@ -62,8 +62,8 @@ class KubeClient:
         self._rest.pool_manager.trace_configs.append(fence)
 
     @classmethod
-    async def connect(cls, kubeconfig: str | os.PathLike[str] | None, *, observer: Observer | None = None) -> Self:
-        return cls(await Credentials.load(kubeconfig), observer=observer)
+    async def connect(cls, kubeconfig: str | os.PathLike[str] | None) -> Self:
+        return cls(await Credentials.load(kubeconfig))
 
     async def __aenter__(self) -> Self:
         return self
@@ -84,8 +84,8 @@ class KubeClient:
     async def create(self, path: str, body: Json, params: Params | None = None, **options: Any) -> Json:
         return await self.request("POST", path, body=body, params=params, **options)
 
-    async def replace(self, path: str, body: Json, params: Params | None = None, **options: Any) -> Json:
-        return await self.request("PUT", path, body=body, params=params, **options)
+    async def replace(self, path: str, body: Json, **options: Any) -> Json:
+        return await self.request("PUT", path, body=body, **options)
 
     async def patch(
         self, path: str, body: Json | list[Json], *, content_type: str = MERGE_PATCH, **options: Any

@@ -18,11 +18,6 @@ class Subscription:
         return all(watch.complete.is_set() for watch in self.watches)
 
     @property
-    def fresh(self) -> bool:
-        """Complete, and confirmed by the API server of late."""
-        return all(watch.fresh() for watch in self.watches)
-
-    @property
     def current(self) -> bool:
         return all(watch.current() for watch in self.watches)
 

@@ -137,7 +137,8 @@ async def test_https_is_verified_for_endpoints_and_not_for_pods(tmp_path, monkey
     async with serving_pages(context) as endpoint:
         endpoint.pages["/metrics"], url = compressed, f"https://{endpoint.address}/"
         with contextlib.closing(HttpClient(timeout=30)) as client:
-            assert await client.get(Url.parse(url, allow_local=True, verify=False)) == b"load 1\n"
+            trusting = Url.parse(url, allow_local=True).origin._replace(verify=False)
+            assert await client.get(Url(trusting, "/metrics")) == b"load 1\n"
             with pytest.raises(FetchError, match="certificate is not trusted"):
                 await client.get(Url.parse(url, allow_local=True))
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))

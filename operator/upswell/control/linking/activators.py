@@ -242,7 +242,7 @@ class Activators:
     def _receive(self, peer: Peer, activator: Activator, message: Up) -> None:
         now = peer.heard_at = time.monotonic()
         if isinstance(message, messages.FirstByte) and message.route_id in self._routes:
-            ages = message.seen_ago, message.address_ago, message.admitted_ago, message.first_byte_ago
+            ages = message.seen_ago, message.address_ago, message.first_byte_ago
             timeline = Timeline(activator.node, *(now - age for age in ages))
             self._tell(self._listener.first_byte, message.route_id, timeline)
         elif isinstance(message, messages.Report):

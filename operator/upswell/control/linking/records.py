@@ -44,8 +44,6 @@ class Timeline:
     node: str
     seen: float
     address_known: float
-    admitted: float
-    """When the pod passed its probe or turned Ready."""
     first_byte: float
 
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from upswell.api.activation import Activation
 from upswell.api.target import TargetRef
-from upswell.control.events import EventRecorder
 from upswell.control.linking.activators import Activators
 from upswell.control.loop import Loop
 from upswell.control.options import ActivationOptions
@@ -25,7 +24,6 @@ class Context:
     pods: PodIndex
     pod_watch: Subscription
     targets: Targets
-    events: EventRecorder
     placement: PlacementService | None
 
 

@@ -56,7 +56,6 @@ class Waking:
             pods=shared.pods,
             pod_watch=shared.pod_watch,
             targets=shared.targets,
-            events=shared.events,
             placement=placement,
         )
         shared.pods.on_change = self._pod_changed

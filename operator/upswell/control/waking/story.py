@@ -15,7 +15,6 @@ log = logging.getLogger(__name__)
 
 class Story:
     def __init__(self, service: str, plan: Plan, cause: str) -> None:
-        self.began = time.monotonic()
         self.told = False
         self._service = service
         self._loop = plan.loop
