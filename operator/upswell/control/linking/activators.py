@@ -1,9 +1,6 @@
 """The activators as the leader sees them: it publishes routes to them, and reads their load."""
 
 import asyncio
-import contextlib
-import logging
-import random
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -11,20 +8,16 @@ from pathlib import Path
 from typing import Protocol
 
 from upswell.control.linking.gate import Gate
-from upswell.control.linking.lending import narrow, rebalance
 from upswell.control.linking.records import Holding, Load, Peer, Publication, Timeline
+from upswell.control.linking.sessions import Sessions
 from upswell.control.linking.trust import Activator, Trust
-from upswell.kube.client import KubeClient, KubeError
+from upswell.kube.client import KubeClient
 from upswell.link import messages
-from upswell.link.channel import Channel, LinkError
+from upswell.link.channel import Channel
 from upswell.link.messages import Route, RouteReport, Up
-
-log = logging.getLogger(__name__)
 
 GATHERING_SECONDS = 2.0
 """The time that activators need to find a new leader."""
-_ABSENCE_CHECK_SECONDS = 1.0
-_POD_CHECK_SECONDS = 300.0
 
 
 class Listener(Protocol):
@@ -52,9 +45,10 @@ class Activators:
 
     async def serve(self, host: str, port: int, certificates: Path) -> None:
         """Run while leading. When cancelled it forgets everything. Raises OSError if it cannot listen."""
-        upkeep = [asyncio.create_task(work) for work in (self._gather(), self._ping(), self._forget_the_departed())]
+        sessions = Sessions(self._trust, self)
+        upkeep = [asyncio.create_task(it) for it in (self._gather(), sessions.ping(), sessions.forget_the_departed())]
         try:
-            await Gate(self._trust, certificates, self._session).serve(host, port)
+            await Gate(self._trust, certificates, sessions.attend).serve(host, port)
         finally:
             for task in upkeep:
                 task.cancel()
@@ -163,59 +157,31 @@ class Activators:
 
     def _lend(self, publication: Publication) -> None:
         publication.lending_due = False
-        route = publication.route
-        if self._routes.get(route.id) is not publication or not route.max_concurrency:
-            return
-        accounts = {}
-        for uid, holding in publication.holdings.items():
-            holding.account.expects_traffic = uid in publication.to and not holding.peer.draining
-            accounts[uid] = holding.account
-        publication.awaited -= {uid for uid in publication.awaited if uid not in accounts or accounts[uid].present}
-        if self._gathering or publication.awaited:
-            narrow(publication.unclaimed, accounts.values(), route.max_concurrency)
-            accounts[""] = publication.unclaimed
-        groups = [[pod.uid for pod in route.pods if pod.ready is ready] for ready in (True, False)]
-        for uid in rebalance(accounts, groups, route.max_concurrency):
-            self._peers[uid].send(messages.Lend(accounts[uid].serial, route.id, dict(accounts[uid].granted)))
+        if self._routes.get(publication.route.id) is publication and publication.route.max_concurrency:
+            publication.lend(gathering=self._gathering)
 
-    async def _session(self, activator: Activator, channel: Channel[Up]) -> None:
-        first = await channel.receive()
-        if not isinstance(first, messages.Report):
-            raise LinkError("the first message is not a report")
-        peer = self._connect(activator, channel, first)
-        log.info("the activator on %s is connected", activator.node)
-        check_at = time.monotonic() + _POD_CHECK_SECONDS * random.uniform(0.5, 1)
-        try:
-            while not isinstance(message := await channel.receive(), messages.Goodbye) and peer.channel is channel:
-                self._receive(peer, activator, message)
-                if peer.heard_at > check_at:
-                    check_at += _POD_CHECK_SECONDS
-                    with contextlib.suppress(KubeError):
-                        if not await self._trust.is_live(peer.name, peer.uid):
-                            break
-            if peer.channel is channel:
-                log.info("the activator on %s has stopped", activator.node)
-                self._forget(peer)
-        except LinkError as error:
-            if peer.channel is channel:
-                log.warning("lost the activator on %s: %s", activator.node, error)
-        finally:
-            if peer.channel is channel:
-                self._disconnect(peer)
-                self._tell(self._listener.changed)
+    # What the sessions tell us.
 
-    def _connect(self, activator: Activator, channel: Channel[Up], first: messages.Report) -> Peer:
+    def peers(self) -> list[Peer]:
+        return list(self._peers.values())
+
+    def connect(self, activator: Activator, channel: Channel[Up], first: messages.Report) -> Peer:
         peer = self._peers.setdefault(activator.uid, Peer(activator.uid, activator.name, time.monotonic()))
         self._disconnect(peer)
         peer.activator, peer.channel = activator, channel
         first.dropped = list(peer.holdings.keys() - {report.id for report in first.routes})
-        self._receive(peer, activator, first)
+        self.receive(peer, activator, first)
         for publication in self._routes.values():
             self._update(publication, peer)
         if self._settled:
             self._sync(peer)
         self._tell(self._listener.changed)
         return peer
+
+    def lose(self, peer: Peer) -> None:
+        """It has no link, but may still be serving."""
+        self._disconnect(peer)
+        self._tell(self._listener.changed)
 
     def _disconnect(self, peer: Peer) -> None:
         if peer.channel:
@@ -226,7 +192,7 @@ class Activators:
             if publication := self._routes.get(route_id):
                 self._lend_soon(publication)
 
-    def _forget(self, peer: Peer) -> None:
+    def forget(self, peer: Peer) -> None:
         self._disconnect(peer)
         for route_id in list(peer.holdings):
             self._drop(peer, route_id)
@@ -239,7 +205,7 @@ class Activators:
             publication.holdings.pop(peer.uid, None)
             self._lend_soon(publication)
 
-    def _receive(self, peer: Peer, activator: Activator, message: Up) -> None:
+    def receive(self, peer: Peer, activator: Activator, message: Up) -> None:
         now = peer.heard_at = time.monotonic()
         if isinstance(message, messages.FirstByte) and message.route_id in self._routes:
             ages = message.seen_ago, message.address_ago, message.first_byte_ago
@@ -288,22 +254,6 @@ class Activators:
         for publication in self._routes.values():
             self._lend_soon(publication)
         self._tell(self._listener.changed)
-
-    async def _ping(self) -> None:
-        while True:
-            await asyncio.sleep(messages.PING_SECONDS)
-            for peer in self._peers.values():
-                peer.send(messages.Ping())
-
-    async def _forget_the_departed(self) -> None:
-        """Only the API server can tell an activator that has ended from one that has just lost its link."""
-        while True:
-            await asyncio.sleep(_ABSENCE_CHECK_SECONDS)
-            for peer in [peer for peer in self._peers.values() if peer.channel is None]:
-                with contextlib.suppress(KubeError):
-                    serving = bool(peer.holdings) and await self._trust.may_be_serving(peer.name, peer.uid)
-                    if not serving and peer.channel is None and self._peers.get(peer.uid) is peer:
-                        self._forget(peer)
 
 
 def _standing(report: RouteReport) -> object:

@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from upswell.control.linking.lending import Account
+from upswell.control.linking.lending import Account, narrow, rebalance
 from upswell.control.linking.trust import Activator
 from upswell.link.channel import Channel
-from upswell.link.messages import Down, Route, RouteReport, Up
+from upswell.link.messages import Down, Lend, Route, RouteReport, Up
 
 _LATELY_SECONDS = 3.0
 _MISSED_SECONDS = 30.0
@@ -96,6 +96,20 @@ class Publication:
 
     def reports(self) -> dict[str, RouteReport]:
         return {uid: holding.report for uid, holding in self.holdings.items() if holding.report}
+
+    def lend(self, *, gathering: bool) -> None:
+        """Share out the pods' slots anew. While activators are `gathering`, unknown ones may have some."""
+        route, accounts = self.route, {}
+        for uid, holding in self.holdings.items():
+            holding.account.expects_traffic = uid in self.to and not holding.peer.draining
+            accounts[uid] = holding.account
+        self.awaited -= {uid for uid in self.awaited if uid not in accounts or accounts[uid].present}
+        if gathering or self.awaited:
+            narrow(self.unclaimed, accounts.values(), route.max_concurrency)
+            accounts[""] = self.unclaimed
+        groups = [[pod.uid for pod in route.pods if pod.ready is ready] for ready in (True, False)]
+        for uid in rebalance(accounts, groups, route.max_concurrency):
+            self.holdings[uid].peer.send(Lend(accounts[uid].serial, route.id, dict(accounts[uid].granted)))
 
     def load(self, now: float) -> Load:
         heard, complete = [], self.to <= self.holdings.keys()
