@@ -11,12 +11,13 @@ from upswell.control import metrics
 from upswell.control.activation_view import ActivationView, refused
 from upswell.control.events import EventRecorder
 from upswell.control.hpas import Hpas
-from upswell.control.loop import Loop, Surroundings
+from upswell.control.loop import Loop
 from upswell.control.options import Options
 from upswell.control.pacer import Pacer
 from upswell.control.registry import Autoscaler, Registry
 from upswell.control.sparing import Sparing
 from upswell.control.status_pace import StatusPace
+from upswell.control.surroundings import Surroundings
 from upswell.control.targets import Targets
 from upswell.http.client import HttpClient
 from upswell.kube.client import KubeClient

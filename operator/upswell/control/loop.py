@@ -1,64 +1,35 @@
-"""One autoscaler at work: what it does for a sample, and for a decision."""
+"""One autoscaler at work: it follows its spec and its target, takes samples, and has each turn decided."""
 
 import logging
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
 
-from upswell.api.activation import Activation
 from upswell.api.clock import format_duration
 from upswell.api.spec import Spec, Strategy
 from upswell.api.target import ORCHESTRATION_GROUP
 from upswell.control import conditions, metrics
 from upswell.control.activation_view import ActivationView
-from upswell.control.census import has_unseen_pods
 from upswell.control.conditions import Condition
+from upswell.control.decider import Decider
 from upswell.control.delegation import Delegation
-from upswell.control.events import EventRecorder
-from upswell.control.hpas import Hpas
 from upswell.control.meter import Meter
-from upswell.control.pacer import Pacer
-from upswell.control.registry import Autoscaler, Registry
+from upswell.control.registry import Autoscaler
 from upswell.control.reporter import Reporter
 from upswell.control.scales import Scale
-from upswell.control.sparing import Shrinkage, Sparing
 from upswell.control.status import Outcome
-from upswell.control.status_pace import StatusPace
-from upswell.control.targets import Target, Targets
+from upswell.control.surroundings import Surroundings
+from upswell.control.targets import Target
 from upswell.control.ticker import Ticker
-from upswell.kube.client import ApiError, KubeClient, KubeError
+from upswell.kube.client import ApiError, KubeError
 from upswell.kube.discovery import NotScalableError
-from upswell.kube.watches import Subscription
-from upswell.scaling.explanation import explain
 from upswell.scaling.recommendation import Rule
-from upswell.scaling.revision import Decision, Fleet
+from upswell.scaling.revision import Fleet
 from upswell.scaling.sampling import sample_size
-from upswell.sources.load import LoadReader
-from upswell.sources.pods import PodIndex
 
 log = logging.getLogger(__name__)
 
 _TARGET_GRACE_SECONDS = 5.0
 """One `kubectl apply` may create the autoscaler just before its target."""
 _TARGET_NOT_FOUND = "TargetNotFound"
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Surroundings:
-    """What all autoscalers share."""
-
-    client: KubeClient
-    registry: Registry
-    targets: Targets
-    hpas: Hpas
-    pods: PodIndex
-    pod_watch: Subscription
-    events: EventRecorder
-    pacer: Pacer
-    pace: StatusPace
-    sparing: Sparing
-    view_activation: Callable[[Autoscaler, Activation], ActivationView]
-    new_reader: Callable[[str], LoadReader]
 
 
 class Loop:
@@ -69,6 +40,7 @@ class Loop:
         self.pages = 1
         self._shared = shared
         self._target: Target | None = None
+        self._decider = Decider(autoscaler, self.reporter, shared)
         self._delegation = Delegation(autoscaler, self.reporter, shared.client, shared.hpas)
         self._last_failure = ""
         stored = autoscaler.stored_status
@@ -184,7 +156,10 @@ class Loop:
             self.meter = Meter(spec, namespace, found.uid, shared.new_reader(namespace), shared.pods)
         if not self.meter.rounds:
             return None
-        return await self._decide(self.meter, target, found)
+        self.meter.follow_schedules()
+        activation = self._view_activation(self.meter.revision.spec)
+        fleet = self._fleet(self.meter, found, activation)
+        return await self._decider.decide(self.meter, target, found, fleet, activation)
 
     def _rival(self, spec: Spec, *, by_role: bool = True) -> Condition | None:
         target = spec.scale_target_ref
@@ -195,87 +170,6 @@ class Loop:
             message = f"the HorizontalPodAutoscaler {hpa} scales {target}; delete it to let Upswell take over"
             return Condition(False, "NativeHPA", message)
         return None
-
-    async def _decide(self, meter: Meter, target: Target, scale: Scale) -> Outcome | None:
-        meter.follow_schedules()
-        spec, parsed = meter.revision.spec, self.autoscaler.parsed
-        activation = self._view_activation(spec)
-        decision = meter.revision.decide(self._fleet(meter, scale, activation), now=time.monotonic())
-        if await self._falls_on_a_stale_view(meter, scale, decision):
-            meter.missed_pods(now=time.monotonic())
-            return None
-        decision, shrinkage = await self._spare_busy_pods(meter, scale, decision, activation)
-        why, replicas, able = explain(decision, meter.revision), scale.replicas, conditions.ABLE
-        # A first pod that is not the target's yet stands for one of the replicas.
-        wanted = decision.replicas - (decision.fleet.current - scale.replicas)
-        if spec.paused:
-            able = conditions.IS_PAUSED
-        elif decision.step.rule is Rule.SWITCHED_OFF:
-            able = Condition(False, Rule.SWITCHED_OFF.value, why)
-        elif wanted != replicas and target.contention.allows(replicas, wanted, now=time.monotonic()):
-            try:
-                if not await target.resize(scale, wanted, still_wanted=lambda: self.autoscaler.parsed is parsed):
-                    return None
-                replicas = wanted
-                self.reporter.scaled(scale.replicas, wanted, decision.step.rule.value, why)
-                if activation and activation.drainer:
-                    activation.drainer.condemn(shrinkage.leaving)
-            except ApiError as error:
-                if error.status == 429:
-                    raise
-                metrics.DECISION_ERRORS.inc()
-                self.reporter.scaling_failed(scale.replicas, wanted, why, str(error))
-                able = Condition(False, "FailedUpdateScale", f"cannot scale {target.ref}: {error}")
-        able = (_fight(target) if able.holds else None) or able
-        reading = meter.condition()
-        if reading.holds and (remark := self._shared.pacer.shortfall.remark):
-            # Only the message changes. A new reason would cost a write for every autoscaler, at the worst of times.
-            reading = reading._replace(message=f"{reading.message}, but {remark}")
-        # After a restart the stored status stands until there is something newer to say.
-        described = (
-            conditions.condition_of(self.reporter.status, conditions.READY).get("observedGeneration")
-            == self.autoscaler.generation
-        )
-        if reading.holds is None and described and replicas == scale.replicas and able.holds:
-            return None
-        return Outcome(able, reading, decision, why, replicas, activation)
-
-    async def _falls_on_a_stale_view(self, meter: Meter, scale: Scale, decision: Decision) -> bool:
-        spec = meter.revision.spec
-        falls = decision.replicas < min(scale.replicas, spec.max_replicas) and not spec.paused
-        if not (falls and any(key.page.is_per_pod for key in meter.revision.scalers)):
-            return False
-        seen = meter.workload(scale)
-        namespace = self.autoscaler.identity.namespace
-        return seen is not None and await has_unseen_pods(self._shared.client, namespace, scale, seen)
-
-    async def _spare_busy_pods(
-        self, meter: Meter, scale: Scale, decision: Decision, activation: ActivationView | None
-    ) -> tuple[Decision, Shrinkage]:
-        spec, current = meter.revision.spec, decision.fleet.current
-        drainer = activation.drainer if activation else None
-        held_back = spec.paused or (self._target is not None and _fight(self._target) is not None)
-        if decision.replicas >= current or held_back or (workload := meter.workload(scale)) is None:
-            if drainer:
-                drainer.drain_nothing()
-            return decision, Shrinkage(decision.replicas)
-        if current != scale.replicas:  # Nothing shrinks during a hand-over.
-            shrinkage = Shrinkage(current)
-        else:
-            namespace, target = self.autoscaler.identity.namespace, spec.scale_target_ref
-            shrinkage = await self._shared.sparing.prepare(
-                namespace, target, workload.ready, decision.replicas, meter.busyness(), drainer
-            )
-        if (allowed := min(shrinkage.replicas, current)) > decision.replicas:
-            decision = replace(decision, step=decision.step.overruled(allowed, Rule.DRAINING))
-        return decision, shrinkage
-
-
-def _fight(target: Target) -> Condition | None:
-    if (count := target.contention.reset_to(now=time.monotonic())) is None:
-        return None
-    message = f"{target.other_writer} keeps setting {target.ref} back to {count}; remove replicas from the manifest"
-    return Condition(False, "OtherWriter", message)
 
 
 async def _look_up(target: Target) -> Scale | Condition:

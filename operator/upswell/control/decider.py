@@ -1,0 +1,110 @@
+"""From one autoscaler's windows to a written count, with the checks that come before a scale-down."""
+
+import time
+from dataclasses import replace
+
+from upswell.control import conditions, metrics
+from upswell.control.activation_view import ActivationView
+from upswell.control.census import has_unseen_pods
+from upswell.control.conditions import Condition
+from upswell.control.meter import Meter
+from upswell.control.registry import Autoscaler
+from upswell.control.reporter import Reporter
+from upswell.control.scales import Scale
+from upswell.control.sparing import Shrinkage
+from upswell.control.status import Outcome
+from upswell.control.surroundings import Surroundings
+from upswell.control.targets import Target
+from upswell.kube.client import ApiError
+from upswell.scaling.explanation import explain
+from upswell.scaling.recommendation import Rule
+from upswell.scaling.revision import Decision, Fleet
+
+
+class Decider:
+    def __init__(self, autoscaler: Autoscaler, reporter: Reporter, shared: Surroundings) -> None:
+        self._autoscaler = autoscaler
+        self._reporter = reporter
+        self._shared = shared
+
+    async def decide(
+        self, meter: Meter, target: Target, scale: Scale, fleet: Fleet, activation: ActivationView | None
+    ) -> Outcome | None:
+        """None if there is nothing to say yet, or the decision has been overtaken."""
+        spec, parsed = meter.revision.spec, self._autoscaler.parsed
+        decision = meter.revision.decide(fleet, now=time.monotonic())
+        if await self._falls_on_a_stale_view(meter, scale, decision):
+            meter.missed_pods(now=time.monotonic())
+            return None
+        decision, shrinkage = await self._spare_busy_pods(meter, target, scale, decision, activation)
+        why, replicas, able = explain(decision, meter.revision), scale.replicas, conditions.ABLE
+        # A first pod that is not the target's yet stands for one of the replicas.
+        wanted = decision.replicas - (decision.fleet.current - scale.replicas)
+        if spec.paused:
+            able = conditions.IS_PAUSED
+        elif decision.step.rule is Rule.SWITCHED_OFF:
+            able = Condition(False, Rule.SWITCHED_OFF.value, why)
+        elif wanted != replicas and target.contention.allows(replicas, wanted, now=time.monotonic()):
+            try:
+                if not await target.resize(scale, wanted, still_wanted=lambda: self._autoscaler.parsed is parsed):
+                    return None
+                replicas = wanted
+                self._reporter.scaled(scale.replicas, wanted, decision.step.rule.value, why)
+                if activation and activation.drainer:
+                    activation.drainer.condemn(shrinkage.leaving)
+            except ApiError as error:
+                if error.status == 429:
+                    raise
+                metrics.DECISION_ERRORS.inc()
+                self._reporter.scaling_failed(scale.replicas, wanted, why, str(error))
+                able = Condition(False, "FailedUpdateScale", f"cannot scale {target.ref}: {error}")
+        able = (_fight(target) if able.holds else None) or able
+        reading = meter.condition()
+        if reading.holds and (remark := self._shared.pacer.shortfall.remark):
+            # Only the message changes. A new reason would cost a write for every autoscaler, at the worst of times.
+            reading = reading._replace(message=f"{reading.message}, but {remark}")
+        # After a restart the stored status stands until there is something newer to say.
+        described = (
+            conditions.condition_of(self._reporter.status, conditions.READY).get("observedGeneration")
+            == self._autoscaler.generation
+        )
+        if reading.holds is None and described and replicas == scale.replicas and able.holds:
+            return None
+        return Outcome(able, reading, decision, why, replicas, activation)
+
+    async def _falls_on_a_stale_view(self, meter: Meter, scale: Scale, decision: Decision) -> bool:
+        spec = meter.revision.spec
+        falls = decision.replicas < min(scale.replicas, spec.max_replicas) and not spec.paused
+        if not (falls and any(key.page.is_per_pod for key in meter.revision.scalers)):
+            return False
+        seen = meter.workload(scale)
+        namespace = self._autoscaler.identity.namespace
+        return seen is not None and await has_unseen_pods(self._shared.client, namespace, scale, seen)
+
+    async def _spare_busy_pods(
+        self, meter: Meter, target: Target, scale: Scale, decision: Decision, activation: ActivationView | None
+    ) -> tuple[Decision, Shrinkage]:
+        spec, current = meter.revision.spec, decision.fleet.current
+        drainer = activation.drainer if activation else None
+        held_back = spec.paused or _fight(target) is not None
+        if decision.replicas >= current or held_back or (workload := meter.workload(scale)) is None:
+            if drainer:
+                drainer.drain_nothing()
+            return decision, Shrinkage(decision.replicas)
+        if current != scale.replicas:  # Nothing shrinks during a hand-over.
+            shrinkage = Shrinkage(current)
+        else:
+            namespace = self._autoscaler.identity.namespace
+            shrinkage = await self._shared.sparing.prepare(
+                namespace, spec.scale_target_ref, workload.ready, decision.replicas, meter.busyness(), drainer
+            )
+        if (allowed := min(shrinkage.replicas, current)) > decision.replicas:
+            decision = replace(decision, step=decision.step.overruled(allowed, Rule.DRAINING))
+        return decision, shrinkage
+
+
+def _fight(target: Target) -> Condition | None:
+    if (count := target.contention.reset_to(now=time.monotonic())) is None:
+        return None
+    message = f"{target.other_writer} keeps setting {target.ref} back to {count}; remove replicas from the manifest"
+    return Condition(False, "OtherWriter", message)
