@@ -76,10 +76,22 @@ def read_documents(content: bytes) -> list[Document]:
         return list(_yaml_documents(text))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        tab = "; indent with spaces, not tabs" if re.match(r" *\t", (text + "\n").split("\n")[line]) else ""
-        raise UnreadableError(printable(f"line {line + 1}: not valid YAML: {error.problem}{tab}")) from None
+        hint = _hint((text + "\n").split("\n")[: line + 1])
+        raise UnreadableError(printable(f"line {line + 1}: not valid YAML: {error.problem}{hint}")) from None
     except Exception as error:  # PyYAML passes on whatever a wrongly tagged value makes Python raise.
         raise UnreadableError(printable(f"not valid YAML: {error!s:.200}")) from None
+
+
+def _hint(lines: list[str]) -> str:
+    """For what typing and pasting leave unseen. The error is on the last line, though its cause may come earlier."""
+    if re.match(r" *\t", lines[-1]):
+        return "; indent with spaces, not tabs"
+    if lines[-1].lstrip().startswith("```"):
+        return "; remove the ``` lines around the manifest"
+    for number, line in enumerate(lines, start=1):
+        if re.match(r"[ -]*([\w./-]+:)?\xa0", line):
+            return f"; line {number} has a no-break space where a plain one belongs"
+    return ""
 
 
 def _json_documents(text: str) -> Iterator[Document]:

@@ -25,17 +25,23 @@ def activator(
     listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Serve /metrics, /healthz and /readyz here.")
     ] = None,
-    beacon_port: Annotated[int | None, typer.Option(min=1, max=65535, help="Take beacons' calls here.")] = None,
+    beacon_port: Annotated[
+        int | None, typer.Option(metavar="PORT", min=1, max=65535, help="Take beacons' calls here.")
+    ] = None,
     linger_seconds: Annotated[
-        float, typer.Option(min=0, help="Keep a port open this long after it has left the path and its last client.")
+        float,
+        typer.Option(
+            metavar="N", min=0, help="Keep a port open this long after it has left the path and its last client."
+        ),
     ] = 30,
     drain_seconds: Annotated[
-        float, typer.Option(min=0, help="After SIGTERM, keep accepting this long while EndpointSlices change.")
+        float,
+        typer.Option(metavar="N", min=0, help="After SIGTERM, keep accepting this long while EndpointSlices change."),
     ] = 5,
     log_format: Annotated[Format, typer.Option(help="How to write log lines, on stderr.")] = Format.TEXT,
     log_level: Annotated[Level, typer.Option(help="The least severe lines to write.")] = Level.INFO,
 ) -> None:
-    """Run the node proxy that holds requests while their target wakes."""
+    """Run the node proxy that holds requests while targets wake."""
     operators = tuple(host_and_port(text, "--operator") for text in operator)
     if not all(name and port for name, port in operators):
         raise typer.BadParameter("give both a host and a port, like upswell-link:8443", param_hint="--operator")

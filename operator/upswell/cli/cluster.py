@@ -24,10 +24,14 @@ _STAND_INS = 2
 @app.command()
 def up(
     nodes: Annotated[
-        int | None, typer.Option(min=0, max=1000, show_default=str(_STAND_INS), help="How many stand-in nodes it has.")
+        int | None,
+        typer.Option(
+            metavar="N", min=0, max=1000, show_default=str(_STAND_INS), help="How many stand-in nodes it has."
+        ),
     ] = None,
     real_nodes: Annotated[
-        int | None, typer.Option(min=1, max=MAX_NODES, help="Run this many real kubelets instead. Needs root.")
+        int | None,
+        typer.Option(metavar="N", min=1, max=MAX_NODES, help="Run this many real kubelets instead. Needs root."),
     ] = None,
     output: OutputOption = Format.TEXT,
 ) -> None:
@@ -103,7 +107,7 @@ def execute(
     command: Annotated[list[str], typer.Argument(help="A program of this machine, and its arguments.")],
     node: Annotated[str, typer.Option(help="The node to run it on.")] = "node-1",
 ) -> None:
-    """Run a program on a real node, from where pods and Services can be reached."""
+    """Run a program on a real node, within reach of pods and Services."""
 
     async def on_node() -> list[str | Path]:
         nodes = {found.name: found for found in _real_nodes()}

@@ -17,7 +17,10 @@ def demo(
     quick: Annotated[bool, typer.Option("--quick", help="Use short windows, and end within two minutes.")] = False,
     output: OutputOption = Format.TEXT,
 ) -> None:
-    """Watch two revisions grow and shrink under HTTP load, and a third sleep and wake, on throw-away clusters."""
+    """See it work on throw-away clusters.
+
+    Two revisions grow and shrink under HTTP load, and a third sleeps and wakes.
+    """
 
     async def play() -> tuple["DemoState", "Nap | None"]:
         from upswell.cli.demo_view import open_view

@@ -32,7 +32,8 @@ def operator(
         str | None, typer.Option(metavar="HOST:PORT", help="Serve /metrics, /healthz and /readyz here.")
     ] = None,
     namespace: Annotated[
-        list[str] | None, typer.Option("--namespace", "-n", help="Act only here. Repeatable. Default: everywhere.")
+        list[str] | None,
+        typer.Option("--namespace", "-n", metavar="NAME", help="Act only here. Repeatable. Default: everywhere."),
     ] = None,
     placement: Annotated[bool, typer.Option(help="Bind the pods that say schedulerName: upswell.")] = True,
     aibrix: Annotated[bool, typer.Option("--aibrix", help="Also serve AIBrix's PodAutoscalers.")] = False,
@@ -44,7 +45,8 @@ def operator(
         typer.Option("--allow-local-endpoints", help="Let external sources read loopback and link-local addresses."),
     ] = False,
     activation_namespace: Annotated[
-        list[str] | None, typer.Option(help="Let targets here sleep. Repeatable; * means wherever the operator acts.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Let targets here sleep. Repeatable; * means wherever the operator acts."),
     ] = None,
     link_listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where activators connect.")] = ":8443",
     link_certificates: Annotated[Path | None, typer.Option(help="A folder with tls.crt and tls.key for that.")] = None,
@@ -52,7 +54,9 @@ def operator(
         str | None, typer.Option(metavar="NAMESPACE/NAME", help="The activators' service account.")
     ] = None,
     beacon_image: Annotated[str | None, typer.Option(help="The image for activation.beacon: Upswell's own.")] = None,
-    beacon_port: Annotated[int, typer.Option(min=1, max=65535, help="Where activators hear beacons.")] = 8081,
+    beacon_port: Annotated[
+        int, typer.Option(metavar="PORT", min=1, max=65535, help="Where activators hear beacons.")
+    ] = 8081,
     log_format: Annotated[Format, typer.Option(help="How to write log lines, on stderr.")] = Format.TEXT,
     log_level: Annotated[Level, typer.Option(help="The least severe lines to write.")] = Level.INFO,
 ) -> None:

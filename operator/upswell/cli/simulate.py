@@ -16,16 +16,19 @@ _PICTURES = (".png", ".svg", ".pdf")
 
 def simulate(
     file: Annotated[
-        str | None, typer.Argument(metavar="[FILE]", help="A manifest, or - for stdin. Without one, an example.")
+        str | None, typer.Argument(metavar="FILE", help="A manifest, or - for stdin. Without one, an example.")
     ] = None,
     trace: Annotated[
         str | None,
         typer.Option(metavar="CSV", help="Requests as CSV or JSON Lines, or - for stdin. Without one, an example."),
     ] = None,
     startup: Annotated[str, typer.Option(metavar="DURATION", help="How long a pod takes to become ready.")] = "60s",
-    slots: Annotated[int, typer.Option(min=1, max=10_000, help="Requests that one pod serves at once.")] = 4,
+    slots: Annotated[
+        int, typer.Option(metavar="N", min=1, max=10_000, help="Requests that one pod serves at once.")
+    ] = 4,
     initial: Annotated[
-        int | None, typer.Option(min=0, help="Ready pods at the start.  [default: minReplicas, at least 1]")
+        int | None,
+        typer.Option(metavar="N", min=0, help="Ready pods at the start.  [default: minReplicas, at least 1]"),
     ] = None,
     compare: Annotated[bool, typer.Option("--compare", help="Run every strategy, and a fixed fleet.")] = False,
     tune: Annotated[bool, typer.Option("--tune", help="Print the cheapest manifest that meets the goal.")] = False,
@@ -39,7 +42,7 @@ def simulate(
     name: Annotated[str | None, typer.Option(help="Which PodAutoscaler, if the file has several.")] = None,
     output: OutputOption = Format.TEXT,
 ) -> None:
-    """Replay a trace of requests through a manifest, without a cluster."""
+    """Replay a trace of requests through a manifest, offline."""
     seconds, share = _startup(startup), None if goal is None else _share(goal)
     if file == trace == "-":
         raise typer.BadParameter("the manifest and the trace cannot both come from stdin", param_hint="--trace")

@@ -18,7 +18,8 @@ def sweep(
         Path | None, typer.Option(help="The cluster to use. Default: $KUBECONFIG, else the pod's service account.")
     ] = None,
     namespace: Annotated[
-        list[str] | None, typer.Option("--namespace", "-n", help="Only here. Repeatable. Default: everywhere.")
+        list[str] | None,
+        typer.Option("--namespace", "-n", metavar="NAME", help="Only here. Repeatable. Default: everywhere."),
     ] = None,
     operator: Annotated[
         str | None, typer.Option(metavar="NAMESPACE/NAME", help="The operator's Deployment, to stop on the way.")
@@ -26,7 +27,10 @@ def sweep(
     timeout: Annotated[str, typer.Option(help="How long to wait for targets to be ready.")] = "5m",
     output: OutputOption = Format.TEXT,
 ) -> None:
-    """Wake every sleeping target and remove Upswell's EndpointSlices, as helm uninstall does."""
+    """Wake every sleeping target, as helm uninstall does.
+
+    It also removes Upswell's EndpointSlices.
+    """
     try:
         seconds = parse_duration(timeout)
     except ValueError as error:

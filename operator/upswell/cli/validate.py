@@ -14,6 +14,7 @@ from upswell.cli.output import print_json, refuse
 
 if TYPE_CHECKING:
     from upswell.api.manifests import Manifest
+    from upswell.api.source import Source
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -25,7 +26,7 @@ class Output(enum.StrEnum):
 
 
 def validate(
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="YAML or JSON files, folders, or - for stdin.")],
+    files: Annotated[list[str], typer.Argument(metavar="FILE", help="YAML or JSON files, folders, or - for stdin.")],
     output: Annotated[
         Output, typer.Option("--output", "-o", help="yaml prints each as Upswell's own kind, its settings spelled out.")
     ] = Output.TEXT,
@@ -40,7 +41,8 @@ def validate(
         for file, manifest in found:
             print("\n".join(map(printable, _as_text(file, manifest))))
     if not found:
-        refuse(f"found no PodAutoscaler in {', '.join(files)}")
+        places = ("standard input" if file == "-" else file for file in files)
+        refuse(f"found no PodAutoscaler in {', '.join(places)}")
     if any(manifest.parsed.errors for _, manifest in found):
         raise typer.Exit(1)
 
@@ -48,7 +50,10 @@ def validate(
 def _expand(names: list[str]) -> Iterator[str]:
     for name in names:
         if name != "-" and os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-            yield from sorted(str(path) for path in Path(name).glob("*") if path.suffix in _SUFFIXES)
+            entries = sorted(map(str, Path(name).glob("*")))
+            yield from (entry for entry in entries if Path(entry).suffix in _SUFFIXES)
+            if folders := [it for it in entries if Path(it).is_dir() and not Path(it).name.startswith(".")]:
+                typer.echo(printable(f"warning: subfolders are not checked: {', '.join(folders):.500}"), err=True)
         else:
             yield name
 
@@ -91,12 +96,19 @@ def _as_json(file: str, manifest: "Manifest") -> dict[str, object]:
     }
 
 
+def _target(source: "Source") -> str:
+    from upswell.api.source import TargetType
+
+    unit = "% of the request" if source.target_type is TargetType.UTILIZATION else ""
+    return f"{source.target_metric} at {source.target_value:g}{unit}"
+
+
 def _as_text(file: str, manifest: "Manifest") -> Iterator[str]:
     spec, subject = manifest.parsed.spec, f"{file}: {manifest.name}" if manifest.name else file
     if spec is None:
         yield f"{subject} is invalid"
     else:
-        metrics = " and ".join(f"{source.target_metric} at {source.target_value:g}" for source in spec.metrics_sources)
+        metrics = " and ".join(map(_target, spec.metrics_sources))
         yield (
             f"{subject} is valid: {spec.scaling_strategy} scales {spec.scale_target_ref} "
             f"between {spec.min_replicas} and {spec.max_replicas}, on {metrics} per pod"

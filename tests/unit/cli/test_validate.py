@@ -55,6 +55,8 @@ MISTAKES = {
     + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
     + CLEAN.replace("0.5", "*a12"),
     "indent with spaces": CLEAN.replace("  maxReplicas", "\tmaxReplicas"),
+    "remove the ``` lines": f"```yaml\n{CLEAN}```\n",
+    "line 2 has a no-break space": CLEAN.replace("kind: Pod", "kind:\xa0Pod"),
     "not valid YAML": "[" * 100_000,
     "more than 100,000 objects": "&a [*a]",
     r"spec.\x1b[2J: unknown field": f'{CLEAN}  "\\e[2J": 1\n',
@@ -101,6 +103,17 @@ def test_a_missing_file_does_not_hide_the_others(validate, tmp_path):
 def test_a_file_without_autoscalers_is_no_success(validate):
     result = validate(SERVICE.encode())
     assert (result.exit_code, "found no PodAutoscaler" in result.stderr) == (1, True)
+
+
+def test_a_subfolder_is_not_passed_over_in_silence(validate, tmp_path):
+    (tmp_path / "more").mkdir()
+    result = validate(CLEAN.encode(), str(tmp_path))
+    assert (result.exit_code, result.stderr) == (0, f"warning: subfolders are not checked: {tmp_path / 'more'}\n")
+
+
+def test_a_utilization_is_shown_as_a_percentage(validate):
+    cpu = "    - {metricSourceType: resource, targetMetric: cpu, targetType: Utilization, targetValue: 70}\n"
+    assert "at 0.5 and cpu at 70% of the request per pod" in validate((CLEAN + cpu).encode()).stdout
 
 
 def test_a_repeated_key_is_a_warning_and_the_last_one_counts(validate):
