@@ -212,4 +212,4 @@ def _cell(cells: Sequence[str], column: Column, read: Callable[[str], Value]) ->
             raise ValueError("is too long")
         return read(text)
     except ValueError as error:
-        raise ValueError(f"{column.name} {shown(text)} {error}") from None
+        raise ValueError(f"{column.name} {shown(text.removesuffix('e0'))} {error}") from None

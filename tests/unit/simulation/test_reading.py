@@ -107,7 +107,7 @@ REFUSED = {
     "some zones": (CLEAN.replace(".125", ".125Z"), "line 5: .* a time with a zone, but line 2 has a time with no"),
     "seconds or ms": ("timestamp,input_length,output_length\n0,1,1\n750,1,1", "line 2: timestamp may count seconds"),
     "spreadsheet days": ("time,duration\n45246.7618,1\n45246.7619,1", "line 2: time may be a spreadsheet's count"),
-    "seconds in JSON": (json_lines(time / 1000 for time in MILLISECONDS), "line 1: .* looks like seconds"),
+    "seconds in JSON": (json_lines(time / 1000 for time in MILLISECONDS), r"line 1: .*\.\d\d+' looks like seconds"),
     "an unclosed quote": (CLEAN.replace(",100,", ',"100,'), "line 3: has a stray or unclosed quote"),
     "broken JSON": (json_lines(MILLISECONDS)[:-1], "line 4: is not whole JSON"),
     "true in JSON": (json_lines(MILLISECONDS).replace("4808", "true"), "line 1: input_length 'True' is not a count"),
