@@ -51,7 +51,7 @@ def test_a_backlog_is_not_read_as_load():
     assert (decision.replicas, rig.sizing.basis, rig.scaler.panicking) == (4, Basis.BACKLOG, True)
     assert explain(decision, rig.revision) == (
         "the offered load is 7 requests at once and pods take 30s to start; "
-        "catching up with the queue takes 14 slots, which at 4 per pod needs 4 pods"
+        "catching up with the queue takes 13.9 slots, which at 4 per pod needs 4 pods"
     )
 
 
@@ -72,12 +72,12 @@ def test_a_true_surge_does_not_wait_for_the_next_decision():
     assert rig.feed(Flow(running=12, waiting=200, finished=6)).replicas >= 18
 
 
-@pytest.mark.parametrize(("startup", "history"), [(2, 60), (60, 300)])
-def test_after_a_restart_nothing_shrinks_until_there_is_history(startup, history):
-    rig = Rig(pods=20, startup=startup)
-    held = rig.feed(STEADY, history - 1)
+@pytest.mark.parametrize(("load", "startup", "history"), [(8, 2, 60), (8, 10, 300), (8, 60, 600), (48, 60, 120)])
+def test_after_a_restart_nothing_shrinks_until_there_is_history(load, startup, history):
+    rig, flow = Rig(pods=20, startup=startup), Flow(running=load, finished=load / 2)
+    held = rig.feed(flow, history - 1)
     assert (held.replicas, held.step.rule) == (20, Rule.WARM_UP)
-    assert rig.feed(STEADY, 2).replicas < 20
+    assert rig.feed(flow, 2).replicas < 20
 
 
 def test_readings_that_come_seldom_give_the_same_load():

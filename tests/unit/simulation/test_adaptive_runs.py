@@ -103,3 +103,33 @@ def test_its_own_estimate_of_lateness_is_near_the_truth():
     result = run(operator, trace, pods)
     (scaler,) = operator.revision.scalers.values()
     assert scaler.adaptive.sizing.late_fraction == pytest.approx(result.late_fraction, rel=0.2)
+
+
+def test_the_order_does_not_climb_while_pods_stay_pending():
+    # The load fills 5 pods. Those that run took 30 s to start, and the next find no node for ten minutes.
+    trace, operator = poisson_trace(np.full(600, 5), 4, seed=1), Operator(in_flight(), Pods(startup=30, initial=2))
+    replicas = run(operator, trace, Pods(startup=600, initial=2)).replicas
+    assert 6 <= replicas[120:600].min() <= replicas[120:600].max() <= 12
+
+
+class Restarted:
+    def __init__(self, pods, *, at):
+        self._at, self._operators = at, [Operator(in_flight(), pods) for _ in range(2)]
+
+    def tick(self, second, *, now, **fleet):
+        return self._operators[now >= self._at].tick(second, now=now, **fleet)
+
+
+@pytest.mark.parametrize(("startup", "period"), [(5, 120), (15, 280)])
+def test_a_restart_between_bursts_keeps_the_pods_for_the_next(startup, period):
+    trace = poisson_trace(np.where(np.arange(3 * period + 30) % period < 15, 30, 0.2), 2, seed=1)
+    pods, restart = Pods(startup=startup, initial=16), 2 * period + 30
+    result = run(Restarted(pods, at=restart), trace, pods)
+    assert result.replicas[restart : 3 * period].min() >= 12
+    assert (result.waits[trace.arrivals > restart] > 1).mean() <= 0.05
+
+
+def test_it_orders_for_long_requests_before_they_have_piled_up():
+    # A minute after the step, the load has made under two thirds of its way from 60 slots to 240.
+    trace = poisson_trace(np.where(np.arange(700) < 600, 1, 4), 60, seed=1)
+    assert simulate(in_flight(), trace, Pods(startup=30, initial=20)).replicas[630] >= 50

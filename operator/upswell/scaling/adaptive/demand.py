@@ -1,15 +1,11 @@
 """Telling offered load from backlog. Loads are in slots: requests that run at once."""
 
+import math
+
+from upswell.scaling.adaptive import tuned
 from upswell.scaling.adaptive.flow import Flow
 
 _ASSUMED_SERVICE_SECONDS = 1.0
-_SERVICE_SAMPLE = 30
-"""The service time is the mean of about so many requests, which is within a fifth of the truth,"""
-_SERVICE_SECONDS = 10
-"""or of about so many seconds, if they hold more."""
-_BUDGET_SECONDS = 3600
-_JITTER_SECONDS = 60
-_TRUST_SECONDS = 4
 _LONGEST_GUESS = 600
 
 
@@ -30,6 +26,7 @@ class Demand:
         self._busy, self._finished = earlier.service_seconds if earlier else _ASSUMED_SERVICE_SECONDS, 1.0
         self._ever_finished: float = earlier._ever_finished if earlier else 0
         self._jitter = _Jitter()
+        self._arrival_rate = 0.0
 
     @property
     def service_seconds(self) -> float:
@@ -39,7 +36,13 @@ class Demand:
     @property
     def certainty(self) -> float:
         """Of the service time: 0 before any request has finished, 1 after enough have."""
-        return min(1, self._ever_finished / _SERVICE_SAMPLE)
+        return min(1, self._ever_finished / tuned.SERVICE_SAMPLE)
+
+    @property
+    def coming(self) -> float:
+        """The load that the present arrivals will come to. After a rise, `offered` takes a service time to show it."""
+        load = self._arrival_rate * self.service_seconds
+        return max(0, load - tuned.ARRIVAL_DEVIATIONS * math.sqrt(load)) * self.certainty
 
     @property
     def is_late(self) -> bool:
@@ -53,20 +56,23 @@ class Demand:
             self.running, self.waiting, self.offered = running, unfinished - running, running
         arrived, finished = self._balance(flow, running, growth=unfinished - self.running - self.waiting)
 
-        kept = 1 - min(finished / _SERVICE_SAMPLE, 1 / _SERVICE_SECONDS)
+        kept = 1 - min(finished / tuned.SERVICE_SAMPLE, 1 / tuned.SERVICE_SECONDS)
         self._busy, self._finished = self._busy * kept + self.running, self._finished * kept + finished
         self._ever_finished += finished
         self.arrived_before, self.arrived = self.arrived, arrived
         self.running, self.waiting = running, unfinished - running
         self.seconds += 1
+        # Arrivals that are guessed from a gauge are too noisy to order pods by.
+        counted = 0 if flow.arrived is None and flow.finished is None else arrived
+        self._arrival_rate += (counted - self._arrival_rate) / max(1, tuned.ARRIVAL_SERVICES * self.service_seconds)
         # One imagined slot at the usual pace keeps the ratio sane when next to nothing runs.
         self.turnover = (finished + 1 / self.service_seconds) / (running + 1)
         self.offered = min((self.offered + arrived) / (1 + self.turnover), unfinished + arrived)
         if flow.arrived is None and flow.finished is None and not self.waiting:
             # With no queue the gauge is the load, and better known than anything estimated from it.
-            self.offered += (running - self.offered) / _TRUST_SECONDS
+            self.offered += (running - self.offered) / tuned.TRUST_SECONDS
 
-        kept = 1 - 1 / _BUDGET_SECONDS
+        kept = 1 - 1 / tuned.BUDGET_SECONDS
         self.requests = self.requests * kept + arrived
         self.late_requests = self.late_requests * kept + self.is_late * self.arrived_before
 
@@ -99,7 +105,7 @@ class _Jitter:
 
     def observe(self, running: float, growth: float, seconds: int) -> None:
         if running:
-            weight = 1 / min(seconds + 1, _JITTER_SECONDS)
+            weight = 1 / min(seconds + 1, tuned.JITTER_SECONDS)
             self._running += (running - self._running) * weight
             # The edge of a burst is not chance, and counts for no more than requests of a second would.
             self._rate += (min((growth - self._growth) ** 2 / 4, 4 * running) - self._rate) * weight

@@ -10,27 +10,24 @@ from collections import deque
 import numpy as np
 from numpy.typing import NDArray
 
+from upswell.scaling.adaptive import tuned
 from upswell.scaling.adaptive.demand import Demand
 from upswell.scaling.delays import RollingMax
 
 Floats = NDArray[np.float64]
 
-MEMORY_SECONDS = 1200
-MEAN_SECONDS = 60
-_AVERAGES = (1, 4, 20, MEAN_SECONDS)
-"""In seconds."""
-_MARGINS = np.array([0, 0.5, 1, 1.5, 2, 2.7, 3.5])
+_MARGINS = np.array([0, 0.5, 1, 2, 3, 5, 8]) / 8
+"""As shares of the widest."""
 _RESERVE_STEP = 1.1
 _MOST_RESERVES = 80
 _PLAN_EVERY = 2
 _ORDERS_KEPT = 16
-_LEAST_HOLD = 10
-_ONSET_SECONDS = 60
+_LONGEST_HOLD = 1200
 
 
 def hold_seconds(startup: float) -> float:
     """How long a spare pod stays. One that goes too soon costs a start-up time twice: paid for, and waited for."""
-    return min(max(2 * startup, _LEAST_HOLD), MEMORY_SECONDS)
+    return min(max(tuned.HOLD_STARTUPS * startup, tuned.LEAST_HOLD_SECONDS), _LONGEST_HOLD)
 
 
 class Replay:
@@ -40,16 +37,17 @@ class Replay:
         self.reserves: Floats = np.zeros(1)
         """In slots."""
         self.requests = 0.0
-        shape = 1, len(_AVERAGES) * len(_MARGINS)
+        self._lengths = 1, tuned.PRESENT_SECONDS, tuned.RECENT_SECONDS, tuned.MEAN_SECONDS
+        shape = 1, len(self._lengths) * len(_MARGINS)
         self.late: Floats = np.zeros(shape)
         self.cost: Floats = np.zeros(shape)
         """In slot-seconds. Like `late` and `requests`, it fades over MEMORY_SECONDS."""
         self._unfinished: Floats = np.zeros(shape)
         self._ready: Floats = np.zeros(shape)
         self._orders: deque[tuple[int, Floats]] = deque()
-        self._averages = [0.0] * len(_AVERAGES)
-        self._peaks = [RollingMax[float]() for _ in _AVERAGES]
-        self._elapsed = self._found = 0.0
+        self._averages = [0.0] * len(self._lengths)
+        self._peaks = [RollingMax[float]() for _ in self._lengths]
+        self._elapsed = self._found = self._coming = 0.0
 
     @property
     def present(self) -> float:
@@ -65,9 +63,14 @@ class Replay:
         """The offered load of about the last minute, or less if it has fallen since."""
         return min(self._averages[2:])
 
+    @property
+    def _loads(self) -> list[float]:
+        """What the columns follow."""
+        return [self._averages[0], max(self.present, self._coming), *self._averages[2:]]
+
     def followed(self, shares: Floats) -> float:
         """The slots that a mix of the columns asks for now."""
-        return float(shares @ _with_margins(self._averages))
+        return float(shares @ _with_margins(self._loads))
 
     def advance(self, demand: Demand, *, ready: int, pod_slots: float, startup: float) -> None:
         """Every imagined fleet gets this second's arrivals, and its busy slots finish at the pace of the real ones."""
@@ -84,27 +87,29 @@ class Replay:
         if waiting.max() > demand.arrived:
             self.late += np.minimum(np.maximum(waiting - demand.arrived, 0), 1) * demand.arrived_before
         self.requests += demand.arrived
-        for index, seconds in enumerate(_AVERAGES):
+        self._coming = demand.coming
+        for index, seconds in enumerate(self._lengths):
             self._averages[index] += (offered - self._averages[index]) / min(second, seconds)
         if second % _PLAN_EVERY == 1:
             self._resize_fleets(demand, waiting, pod_slots, startup)
 
     def catch_up(self, demand: Demand, waiting: Floats, ready_slots: Floats, *, startup: float) -> Floats:
-        """The slots that clear the queue which new pods would find, in half a start-up time; 0 if they would find none.
+        """The slots that soon clear the queue which new pods would find; 0 if they would find none.
 
         A queue is work to be done once, not a load that lasts, so it may at most double the slots that the load needs.
         """
         lead, service = startup + _PLAN_EVERY / 2, demand.service_seconds
-        # Chance alone takes a steady load two standard deviations above its mean.
-        lasting = max(0, self.present - 2 * math.sqrt(self.present))
+        load = max(self.present, self._coming)
+        lasting = max(0, load - tuned.CHANCE_DEVIATIONS * math.sqrt(min(load, self._averages[-1])))
         work = waiting * service + (lasting - ready_slots) * lead
-        slots = np.minimum(lasting + work / max(lead / 2, service, _PLAN_EVERY), (1 + demand.certainty) * self.present)
+        seconds = max(tuned.CLEARING_STARTUPS * lead, service, _PLAN_EVERY)
+        slots = np.minimum(lasting + work / seconds, (1 + demand.certainty) * load)
         return slots * (np.minimum(waiting, work) > 0)
 
     def _resize_fleets(self, demand: Demand, waiting: Floats, pod_slots: float, startup: float) -> None:
         second, hold, reserves = demand.seconds, hold_seconds(startup), self.reserves[:, None]
         held = [
-            peak.record(load, seconds=hold, now=second) for peak, load in zip(self._peaks, self._averages, strict=True)
+            peak.record(load, seconds=hold, now=second) for peak, load in zip(self._peaks, self._loads, strict=True)
         ]
         slots = np.maximum(_with_margins(held), reserves)
         if waiting.max() > 0:
@@ -116,14 +121,14 @@ class Replay:
         while self._orders and second - self._orders[0][0] >= startup - _PLAN_EVERY / 2:
             ready = np.maximum(self._ready, self._orders.popleft()[1])
         ready = np.minimum(ready, asked)
-        if second < startup + _ONSET_SECONDS:
+        if second < startup:
             # No plan could have foreseen the load that it first meets, so each has the real fleet's pods for that.
             ready = np.maximum(ready, self._found)
         # A pod that goes is paid for until its requests end, which takes longer the busier it is.
         draining = np.maximum(self._ready - ready, 0) * np.minimum(self._unfinished / self._ready, 1)
         self._ready = ready
 
-        kept = 1 - _PLAN_EVERY / MEMORY_SECONDS
+        kept = 1 - _PLAN_EVERY / tuned.MEMORY_SECONDS
         self.cost = self.cost * kept + asked * _PLAN_EVERY + draining * demand.service_seconds
         self._elapsed = self._elapsed * kept + _PLAN_EVERY
         self.late *= kept
@@ -143,7 +148,7 @@ class Replay:
 
 def _with_margins(loads: list[float]) -> Floats:
     column = np.array(loads)[:, None]
-    slots: Floats = column + _MARGINS * np.sqrt(column)
+    slots: Floats = column + _MARGINS * (tuned.WIDEST_MARGIN * np.sqrt(column))
     return slots.ravel()
 
 

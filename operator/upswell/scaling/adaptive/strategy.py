@@ -7,11 +7,13 @@ from typing import Self
 
 import numpy as np
 
+from upswell.scaling.adaptive import tuned
+from upswell.scaling.adaptive.backlog import Backlog
 from upswell.scaling.adaptive.bursts import Bursts
 from upswell.scaling.adaptive.capacity import Capacity
 from upswell.scaling.adaptive.demand import Demand
 from upswell.scaling.adaptive.flow import Flow
-from upswell.scaling.adaptive.replay import MEAN_SECONDS, Replay, hold_seconds
+from upswell.scaling.adaptive.replay import Replay, hold_seconds
 from upswell.scaling.adaptive.trend import Trend
 from upswell.scaling.delays import RollingMax
 from upswell.scaling.recommendation import Recommendation, Rule
@@ -21,16 +23,6 @@ from upswell.scaling.strategies import follow, pods_for
 _ASSUMED_STARTUP = 10
 """Until a pod has shown how long it takes."""
 _LONGEST_GAP = 30
-_STANDING_SECONDS = 15
-_PRIOR_SECONDS = 900
-_PRICE_AT_GOAL = 0.015
-"""A plan that would have used the whole allowance ranks as if it cost this much more; at twice that, four times."""
-_PRICE_OF_DEBT = 0.4
-"""The most that is paid on top of that, once the real requests have used the allowance up."""
-_INDIFFERENCE = 0.01
-"""Plans whose costs are about this close are mixed, so that noise does not flip the choice."""
-_ERLANG_SLACK = 4
-"""Erlang's formula is a guard under the plans, so it may leave this many allowances late while none is used."""
 
 
 class Basis(enum.StrEnum):
@@ -63,12 +55,10 @@ class Adaptive:
         self._replay = Replay()
         self._bursts = Bursts()
         self._capacity = Capacity()
-        self._trends = Trend(1), Trend(3)
+        self._trend = Trend()
+        self._backlog = Backlog()
         self._needed = 0
         self._held = RollingMax[float]()
-        self._catching_up = 0.0
-        self._standing = 0, 0.0
-        """The second since which a late queue has not shrunk although all pods were ready, and its length then."""
         self._last: tuple[int, Flow] | None = None
         self._found: int | None = None
         """The replicas that there were before we had any history."""
@@ -96,12 +86,18 @@ class Adaptive:
         self._startup = self._startup if startup is None else startup
         settings = replace(settings, target=self._capacity.pod_slots(settings.target))
         self._found = current if self._found is None else self._found
-        found = self._found * settings.target
         followed, reserve = self._best_plan(settings.late_fraction)
+        standing = self._backlog.standing(demand, startup=self._lead)
         wants = {
-            Basis.LOAD: max(followed, self._for_random_arrivals(settings.late_fraction), self._for_standing_queue()),
-            Basis.BURSTS: self._bursts.reserve(reserve, self._lead, found=found, is_over=not demand.is_late),
-            Basis.BACKLOG: self._catch_up(ready * settings.target),
+            Basis.LOAD: max(followed, self._for_random_arrivals(settings.late_fraction), standing),
+            Basis.BURSTS: self._bursts.reserve(reserve, self._lead, is_over=not demand.is_late),
+            Basis.BACKLOG: self._backlog.catch_up(
+                demand,
+                self._replay,
+                ready_slots=ready * settings.target,
+                has_room=self._capacity.has_room,
+                startup=self._lead,
+            ),
         }
         basis = max(wants, key=wants.__getitem__)
         self.panicking = demand.is_late and (self.panicking or basis is Basis.BACKLOG)
@@ -124,10 +120,11 @@ class Adaptive:
 
         # Clients that each wait for an answer never let a queue grow, so the offered load can read less than they need.
         unfinished = demand.running + demand.waiting
-        if step.replicas < (kept := min(current, pods_for(unfinished, settings))):
+        fillable = ready if self._backlog.pods_are_overdue else current
+        if step.replicas < (kept := min(current, fillable, pods_for(unfinished, settings))):
             step = step.overruled(kept, Rule.BUSY)
 
-        lacking = max(settings.stable_window, _history_seconds(self._lead)) - demand.seconds
+        lacking = max(settings.stable_window, self._history_seconds(self._found * settings.target)) - demand.seconds
         if lacking > 0 and step.replicas < (kept := min(current, self._found)):
             step = step.overruled(kept, Rule.WARM_UP, now + lacking)
         return step
@@ -135,15 +132,12 @@ class Adaptive:
     def _advance(self, flow: Flow, ready: int, settings: Settings) -> None:
         demand, target, goal, startup = self.demand, settings.target, settings.late_fraction, self._lead
         demand.observe(flow, ready=ready, target=target)
-        self._capacity.observe(
-            demand, ready=ready, target=target, goal=goal, startup=startup, is_short=ready < self._needed
-        )
+        is_short = ready < self._needed
+        self._capacity.observe(demand, ready=ready, target=target, goal=goal, startup=startup, is_short=is_short)
         self._replay.advance(demand, ready=ready, pod_slots=self._capacity.pod_slots(target), startup=startup)
-        if not demand.is_late or ready < self._needed or demand.waiting < self._standing[1]:
-            self._standing = demand.seconds, demand.waiting
+        self._backlog.observe(demand, ready=ready, is_short=is_short, startup=startup)
         self._bursts.observe(demand, self._replay.present)
-        for trend in self._trends:
-            trend.observe(demand, present=self._replay.present, recent=self._replay.recent, startup=startup)
+        self._trend.observe(demand, present=self._replay.present, recent=self._replay.recent, startup=startup)
 
     @property
     def _lead(self) -> float:
@@ -152,16 +146,16 @@ class Adaptive:
     def _spent(self, goal: float) -> float:
         """The share of the allowed lateness that the real requests have used, up to 1."""
         demand = self.demand
-        # A few early requests say little, so the time not yet seen counts as having used half its allowance.
-        unseen = demand.requests / demand.seconds * max(0, _PRIOR_SECONDS - demand.seconds)
-        return min(1, (demand.late_requests / goal + unseen / 2) / max(1, demand.requests + unseen))
+        unseen = demand.requests / demand.seconds * max(0, tuned.PRIOR_SECONDS - demand.seconds)
+        return min(1, (demand.late_requests / goal + unseen * tuned.PRIOR_SPENT) / max(1, demand.requests + unseen))
 
     def _best_plan(self, goal: float) -> tuple[float, float]:
         """The slots that following the load asks for, and the reserve."""
         replay = self._replay
         used = replay.late / (max(1, replay.requests) * goal)
-        rank = np.log(replay.cost) + used * (_PRICE_AT_GOAL * used + _PRICE_OF_DEBT * self._spent(goal) ** 2)
-        weights = np.exp(np.maximum((rank.min() - rank) / _INDIFFERENCE, -50))
+        debt = tuned.PRICE_OF_DEBT * self._spent(goal) ** tuned.DEBT_POWER
+        rank = np.log(replay.cost) + used * (tuned.PRICE_AT_GOAL * used + debt)
+        weights = np.exp(np.maximum((rank.min() - rank) / tuned.INDIFFERENCE, -50))
         weights /= weights.sum()
         return replay.followed(weights.sum(axis=0)), float(weights.sum(axis=1) @ replay.reserves)
 
@@ -170,32 +164,15 @@ class Adaptive:
         # At z deviations above the mean, about exp(-1.2 z - 0.3 z^2) of the requests wait (Halfin and Whitt).
         # Of those, exp(-z * deviation / service time) wait for over a second.
         mean = self._replay.mean
-        mean += min(max(trend.growth for trend in self._trends) * (MEAN_SECONDS + self._lead), mean)
+        mean += min(self._trend.growth * (tuned.MEAN_SECONDS + self._lead), mean)
         deviation = math.sqrt(mean)
         slope = 1.2 + deviation / self.demand.service_seconds
-        z = (
-            math.sqrt(slope**2 - 1.2 * math.log(min(1, goal * _ERLANG_SLACK ** (1 - self._spent(goal))))) - slope
-        ) / 0.6
+        allowed = min(1, goal * tuned.ERLANG_SLACK ** (1 - self._spent(goal)))
+        z = (math.sqrt(slope**2 - 1.2 * math.log(allowed)) - slope) / 0.6
         return mean + z * deviation
 
-    def _for_standing_queue(self) -> float:
-        """The load is more than it seemed, as when each client waits for one answer before it asks again."""
-        demand = self.demand
-        stands = demand.seconds - self._standing[0] >= max(_STANDING_SECONDS, self._lead)
-        return stands * (demand.running + min(demand.waiting, demand.running))
-
-    def _catch_up(self, ready_slots: float) -> float:
-        """Pods that were ordered for a queue stay ordered until it is gone, or out of their reach."""
-        if not self.demand.waiting or self._capacity.has_room:
-            self._catching_up = 0
-            return 0
-        slots = self._replay.catch_up(
-            self.demand, np.array(self.demand.waiting), np.array(ready_slots), startup=self._lead
-        )
-        self._catching_up = max(float(slots), self._catching_up * self.demand.is_late)
-        return self._catching_up
-
-
-def _history_seconds(startup: float) -> float:
-    """A lull may be the gap between two bursts. Five minutes rule out most, and quick pods need not wait so long."""
-    return max(min(10 * startup, 300), hold_seconds(startup))
+    def _history_seconds(self, found_slots: float) -> float:
+        """Far more pods than the load needs may be a reserve, and the lull the gap between two bursts."""
+        is_reserve = found_slots > tuned.RESERVE_RATIO * self._replay.mean
+        waited = is_reserve * min(tuned.RESERVE_STARTUPS * self._lead, tuned.RESERVE_SECONDS)
+        return max(waited, hold_seconds(self._lead))

@@ -1,0 +1,88 @@
+"""The numbers that no theory gives. `make bench-constants` scores each, halved and doubled, on generated traces."""
+
+# Demand
+SERVICE_SAMPLE = 30
+"""The service time is the mean of about so many requests,"""
+SERVICE_SECONDS = 10
+"""or of about so many seconds, if they hold more."""
+JITTER_SECONDS = 60
+"""With only a gauge, the service time is read from this much of it,"""
+TRUST_SECONDS = 4
+"""and the offered load returns to the gauge in this time while nothing waits."""
+ARRIVAL_SERVICES = 0.5
+"""The arrival rate is the mean over so many service times,"""
+ARRIVAL_DEVIATIONS = 1
+"""and so many deviations of the load that it comes to are put down to chance."""
+
+# Plans
+PRESENT_SECONDS = 2
+RECENT_SECONDS = 10
+MEAN_SECONDS = 60
+WIDEST_MARGIN = 8
+"""In deviations of the load."""
+MEMORY_SECONDS = 2400
+HOLD_STARTUPS = 2
+LEAST_HOLD_SECONDS = 10
+
+# Choosing among the plans
+PRICE_AT_GOAL = 0.015
+"""A plan that would have used the whole allowance ranks as if it cost this much more; at twice that, four times."""
+PRICE_OF_DEBT = 0.4
+"""The most that is paid on top of that, once the real requests have used the allowance up."""
+DEBT_POWER = 2
+"""The higher, the later that price sets in."""
+BUDGET_SECONDS = 3600
+"""Late requests count against the allowance for about this long."""
+PRIOR_SECONDS = 900
+"""A few early requests say little, so what is not yet seen of this time counts too,"""
+PRIOR_SPENT = 1
+"""as having used this share of its allowance."""
+INDIFFERENCE = 0.005
+"""Plans whose costs are about this close are mixed, so that noise does not flip the choice."""
+ERLANG_SLACK = 8
+"""Erlang's formula is a guard under the plans, so it may leave this many allowances late while none is used."""
+
+# Queues
+CLEARING_STARTUPS = 0.5
+"""New pods should clear the queue that they find in so many start-up times."""
+CHANCE_DEVIATIONS = 2
+"""So much of a high load is not expected to last until they are ready."""
+
+# Trends
+TREND_SECONDS = 45
+TREND_BEGINS_SECONDS = 90
+"""The load that a scaler first meets has not risen; it was only unknown."""
+TREND_DEVIATIONS = 2
+"""A rise within so many is chance."""
+TREND_CAUTION = 1.5
+"""The slope that is allowed for, as a multiple of the one that is seen."""
+
+# Bursts
+PATIENCE_SECONDS = 300
+"""A reserve outlasts a plateau or a lone spike by this long,"""
+BURST_PATIENCE_SECONDS = 900
+"""and bursts that have come back by this long."""
+UNSEEN_BURST = 1
+"""After a first short burst, allow for one that is larger by this many times its size."""
+SUSTAINED_SECONDS = 60
+"""Load that lasts so long is no burst,"""
+LINGER_SECONDS = 15
+"""nor is what was there so recently,"""
+USUAL_DEVIATIONS = 2
+"""nor what is within so many deviations of those."""
+BURST_RISE = 2
+"""A burst begins at this multiple of the sustained load,"""
+BURST_END = 0.5
+"""and ends at this multiple."""
+OUT_OF_KIND = 3
+"""A burst so many times the size of any before it is the first of its kind."""
+HAIR = 0.01
+"""The mix of plans is about this far above its best one's whole pods, and that must not cost a pod."""
+
+# After a restart
+RESERVE_RATIO = 2
+"""A fleet that is found at so many times the load may have been kept for bursts."""
+RESERVE_STARTUPS = 30
+"""It stays for so many start-up times, to see whether they come,"""
+RESERVE_SECONDS = 600
+"""but no longer than this."""
