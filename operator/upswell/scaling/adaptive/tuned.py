@@ -54,7 +54,7 @@ TREND_BEGINS_SECONDS = 90
 """The load that a scaler first meets has not risen; it was only unknown."""
 TREND_DEVIATIONS = 2
 """A rise within so many is chance."""
-TREND_CAUTION = 1.5
+TREND_CAUTION = 1
 """The slope that is allowed for, as a multiple of the one that is seen."""
 
 # Bursts
@@ -62,7 +62,7 @@ PATIENCE_SECONDS = 300
 """A reserve outlasts a plateau or a lone spike by this long,"""
 BURST_PATIENCE_SECONDS = 900
 """and bursts that have come back by this long."""
-UNSEEN_BURST = 1
+UNSEEN_BURST = 2
 """After a first short burst, allow for one that is larger by this many times its size."""
 SUSTAINED_SECONDS = 60
 """Load that lasts so long is no burst,"""
