@@ -14,7 +14,7 @@ UTILISATIONS = (1.2, 1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.2, 0.1)
 
 def main():
     late, ratios = [], []
-    for name, (trace, slots) in shapes(int(sys.argv[1]) if sys.argv[1:] else 7).items():
+    for name, (trace, slots) in shapes(int(sys.argv[1]) if sys.argv[1:] else 41).items():
         initial = math.ceil(1.3 * trace.offered_load()[30:120].mean() / slots)
         for startup in 5, 30, 120:
             pods = Pods(slots=slots, startup=startup, initial=initial)
