@@ -7,7 +7,7 @@ demo: .venv
 	$(BIN)/upswell demo
 
 test: .venv
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup
 
 lint: .venv
 	$(BIN)/ruff check .

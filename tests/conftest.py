@@ -1,3 +1,6 @@
+from pathlib import Path
+
+import pytest
 from hypothesis import HealthCheck, settings
 
 # Seeded, and with no deadline: a busy machine must not fail a test.
@@ -5,3 +8,14 @@ settings.register_profile(
     "upswell", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("upswell")
+
+TESTS = Path(__file__).parent
+NEED_NO_CLUSTER = "activator", "chart", "conformance", "unit"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With two workers, one takes every test that needs a cluster, so that two clusters never run at once."""
+    for item in items:
+        if item.path.relative_to(TESTS).parts[0] not in NEED_NO_CLUSTER:
+            item.add_marker(pytest.mark.xdist_group("cluster"))

@@ -30,6 +30,7 @@ class Call:
     status: int
     unauthorized: bool
     body: dict
+    account: str = ""
 
 
 class Audit:
@@ -56,9 +57,9 @@ class Audit:
         wanted = namespace, "deployments/scale", 200
         return [call for call in self.writes(since) if (call.namespace, call.resource, call.status) == wanted]
 
-    def refusals(self, since):
+    def refusals(self, account, since):
         """For want of a right. A namespace that is being deleted answers 403 too."""
-        return [call for call in self.calls(since) if call.unauthorized]
+        return [call for call in self.calls(since) if call.unauthorized and call.account == account]
 
 
 def _call(event):
@@ -73,4 +74,5 @@ def _call(event):
         status=event.get("responseStatus", {}).get("code", 0),
         unauthorized=event.get("annotations", {}).get("authorization.k8s.io/decision") == "forbid",
         body=event.get("requestObject", {}),
+        account=event["user"]["username"].rpartition(":")[2],
     )

@@ -1,8 +1,9 @@
 """One cluster of two real nodes for the whole folder. It ends with the folder's last test."""
 
 import asyncio
+import collections
+import inspect
 import os
-import time
 import warnings
 from pathlib import Path
 
@@ -10,10 +11,12 @@ import pytest
 
 from e2e import machine
 from e2e.audit import Audit
+from e2e.divisions import Division
 from e2e.image import build_image, prepare_base
 from e2e.release import NAMESPACE, RESTRICTED, Release
 from support.cluster import fresh_namespace
 from support.helm import Helm
+from support.side_by_side import Crowd, reorder
 from upswell.kube.client import KubeClient
 from upswell.kube.resources import NAMESPACES
 from upswell.sandbox.control_plane import API_SERVER
@@ -26,18 +29,19 @@ from upswell.sandbox.support import SandboxError
 TEST_PACKAGES = {"buildah": "buildah", "mmdebstrap": "mmdebstrap", "prometheus": "prometheus"}
 
 
-def is_ours(item):
-    return item.path.is_relative_to(Path(__file__).parent)
+FOLDER = Path(__file__).parent
+STAGES = "cluster", "installed", "crowd", "last"
+"""Tests run in the order of the latest of these fixtures that they use. Those with clusters of their own use none."""
+DIVISIONS = {"owner": "upswell", "cycling": "upswell-cycling", "spare": "upswell-spare"}
+"""By the name of the fixture that gives a turn at it. The owner is the release that has the CRD."""
 
 
 def pytest_collection_modifyitems(items):
-    """First those with clusters of their own, then all that share the usual release, so that it is installed once."""
+    reorder(items, FOLDER, key=lambda item: [name in item.fixturenames for name in reversed(STAGES)])
 
-    def stage(item):
-        return "cluster" in item.fixturenames, "installed" not in item.fixturenames
 
-    in_order = iter(sorted(filter(is_ours, items), key=stage))
-    items[:] = [next(in_order) if is_ours(item) else item for item in items]
+def our_tests(request):
+    return [item for item in request.session.items if item.path.is_relative_to(FOLDER)]
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -56,7 +60,7 @@ def machine_can_run_nodes():
 @pytest.fixture(scope="package", autouse=True)
 async def image(request, machine_can_run_nodes):
     """A task that gives the image's archive. It is built while the tests that do not need it run."""
-    if not any("cluster" in item.fixturenames for item in filter(is_ours, request.session.items)):
+    if not any("cluster" in item.fixturenames for item in our_tests(request)):
         yield None
         return
 
@@ -101,35 +105,54 @@ async def helm(cluster, tmp_path_factory):
     return await Helm.create(tmp_path_factory.mktemp("helm"), cluster.kubeconfig)
 
 
-@pytest.fixture(scope="module")
-async def installed(cluster, kube, helm):
-    """The usual release, with placement and activation on. It stays for the next module."""
+@pytest.fixture
+async def uninstalled(cluster, kube, helm):
+    """The usual release, absent before the test."""
     release = Release(cluster, kube, helm)
-    if not await release.is_installed():
-        await release.apply(placement={"enabled": True}, activation={"namespaces": ["*"]})
-    await release.leader()
+    await release.uninstall()
+    yield release
+    await release.print_logs()
+
+
+@pytest.fixture(scope="package")
+async def installed(cluster, kube, helm):
+    """The usual release, with placement and activation on in the whole cluster."""
+    release = Release(cluster, kube, helm)
+    await release.apply(placement={"enabled": True}, activation={"namespaces": ["*"]})
     return release
 
 
 @pytest.fixture
 async def release(installed, audit):
-    """The usual release, which must get through the test with no right lacking and no traceback."""
-    await installed.leader()
-    started = time.time()
-    yield installed
-    logs = await installed.print_logs()
-    assert not audit.refusals(started)
-    assert "Traceback" not in logs
+    async with installed.in_good_order(audit):
+        yield installed
+
+
+@pytest.fixture(scope="package")
+async def divisions(request, cluster, kube, helm, audit):
+    """The usual release is narrowed to become one of them."""
+    tests = (getattr(item.function, "scenario", item.function) for item in our_tests(request))
+    uses = collections.Counter(name for test in tests for name in inspect.signature(test).parameters)
+    uses["cycling"] += uses["last"]
+    made = {key: Division(Release(cluster, kube, helm, name), kube, audit) for key, name in DIVISIONS.items()}
+    await made["owner"].install(max(1, uses["owner"]))
+    await asyncio.gather(
+        *(made[key].install(uses[key], crds={"install": False}) for key in made.keys() - {"owner"} if uses[key])
+    )
+    await made["owner"].release.leader()
+    return made
+
+
+@pytest.fixture(scope="package")
+def crowd(request, divisions):
+    return Crowd(request, **{key: division.turn for key, division in divisions.items()})
 
 
 @pytest.fixture
-async def uninstalled(cluster, kube, helm):
-    """The usual release, absent before the test and after it."""
-    release = Release(cluster, kube, helm)
-    await release.uninstall()
-    yield release
-    await release.print_logs()
-    await release.helm("uninstall", "--ignore-not-found")
+async def last(divisions):
+    """A turn for a test after which the cluster is of little use."""
+    async with divisions["cycling"].turn() as turn:
+        yield turn
 
 
 @pytest.fixture

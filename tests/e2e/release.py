@@ -1,5 +1,8 @@
 """One Helm release of Upswell, and its running pods."""
 
+import contextlib
+import time
+
 from e2e import machine
 from e2e.image import REPOSITORY
 from support.cluster import eventually, is_ready, kubectl
@@ -20,9 +23,6 @@ class Release:
     async def helm(self, command, *arguments, **options):
         return await self._helm.run(command, self.name, *arguments, f"--namespace={NAMESPACE}", **options)
 
-    async def is_installed(self):
-        return (await self.helm("status", check=False)).returncode == 0
-
     async def apply(self, *flags, chart=CHART, **values):
         """Install or upgrade, and do not wait."""
         await self.helm("upgrade", chart, "--install", *flags, values={"image": {"repository": REPOSITORY}, **values})
@@ -35,6 +35,18 @@ class Release:
 
         await eventually(pods_are_gone, 60)
         return done
+
+    @contextlib.asynccontextmanager
+    async def in_good_order(self, audit):
+        """It must get through this with no right lacking and no traceback."""
+        await self.leader()
+        started = time.time()
+        try:
+            yield
+        finally:
+            logs = await self.print_logs()
+        assert not audit.refusals(self.name, started)
+        assert "Traceback" not in logs
 
     async def pods(self, *components):
         """By name. Only the operator's, unless components are named."""
@@ -80,7 +92,7 @@ class Release:
             pods, status = await self.pods("activator"), daemon_set["status"]
             is_current = status["observedGeneration"] == daemon_set["metadata"]["generation"]
             counts = {len(pods), sum(map(is_ready, pods.values())), status["updatedNumberScheduled"]}
-            return is_current and counts == {len(self._cluster.nodes)}
+            return is_current and counts == {status["desiredNumberScheduled"]}
         return True
 
     async def log(self, pod):

@@ -1,5 +1,6 @@
 """A real Prometheus, set up as the chart's monitors and PrometheusRule ask."""
 
+import contextlib
 import json
 import re
 
@@ -12,6 +13,7 @@ from e2e.sleepers import Sleeper
 from e2e.workloads import Chat, create_autoscaler, create_idlers, create_pod_for_upswell, http_session, status_of
 from support.cluster import eventually, ready_pods
 from support.helm import ALL_MONITORING, ROOT, Helm, the
+from support.side_by_side import side_by_side
 from upswell.kube.resources import AUTOSCALERS, PODS, SERVICES
 from upswell.sandbox.processes import Process
 
@@ -19,16 +21,17 @@ SERVER = "127.0.0.1:9090"  # In the cluster's own network.
 METRIC_NAME = re.compile(r"\b(?:upswell|process)_\w+")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 async def rendered(tmp_path_factory):
     helm = await Helm.create(tmp_path_factory.mktemp("helm"))
     return await helm.render({"monitoring": ALL_MONITORING, "activation": {"namespaces": ["*"]}})
 
 
-@pytest.fixture
-def rule_file(rendered, tmp_path):
-    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(the(rendered, "PrometheusRule")["spec"]))
-    return tmp_path / "rules.yaml"
+@pytest.fixture(scope="package")
+def rule_file(rendered, tmp_path_factory):
+    path = tmp_path_factory.mktemp("prometheus") / "rules.yaml"
+    path.write_text(yaml.safe_dump(the(rendered, "PrometheusRule")["spec"]))
+    return path
 
 
 def selector(labels):
@@ -87,17 +90,18 @@ class Prometheus:
         await eventually(answers, 40, interval=0.5)
 
 
-@pytest.fixture
-async def prometheus(cluster, kube, release, rendered, rule_file, tmp_path):
+@contextlib.asynccontextmanager
+async def running_prometheus(cluster, kube, rendered, rule_file):
+    folder = rule_file.parent
     config = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
         "rule_files": [str(rule_file)],
         "scrape_configs": [await scrape_config(kube, the(rendered, kind)) for kind in ("ServiceMonitor", "PodMonitor")],
     }
-    (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump(config))
-    flags = f"--config.file={tmp_path}/prometheus.yaml", f"--storage.tsdb.path={tmp_path}/data"
+    (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
+    flags = f"--config.file={folder}/prometheus.yaml", f"--storage.tsdb.path={folder}/data"
     command = cluster.command("prometheus", f"--web.listen-address={SERVER}", *flags)
-    process = await Process.start("prometheus", command, log=tmp_path / "prometheus.log")
+    process = await Process.start("prometheus", command, log=folder / "prometheus.log")
     try:
         async with http_session(cluster) as session:
 
@@ -128,32 +132,35 @@ def test_promtool_accepts_the_rules_and_each_alert_fires_only_when_it_should(rul
     assert set(re.findall(r"alert: (\w+)", rule_file.read_text())) == set(re.findall(r"Upswell[A-Z]\w+", cases))
 
 
-async def test_prometheus_answers_every_query_of_the_dashboard(cluster, kube, release, namespace, prometheus, rendered):
-    async with Chat(cluster, kube, namespace) as chat:
-        await chat.ask_for_another_pod()
-        # A failing scrape, a failing API call, a placement and a wake-up, so that their metrics have series.
-        await create_idlers(kube, namespace, at_least=1)
-        await create_autoscaler(kube, namespace, "no-target")
-        await create_pod_for_upswell(kube, namespace)
-        await ready_pods(kube, namespace, "placed", 1)
-        assert await (await Sleeper(cluster, kube, namespace, "proxied").create()).complete() == 200
+@side_by_side
+async def test_prometheus_answers_every_query_of_the_dashboard(cluster, kube, owner, rendered, rule_file):
+    namespace = owner.namespace
+    async with running_prometheus(cluster, kube, rendered, rule_file) as prometheus:
+        async with Chat(cluster, kube, namespace) as chat:
+            await chat.ask_for_another_pod()
+            # A failing scrape, a failing API call, a placement and a wake-up, so that their metrics have series.
+            await create_idlers(kube, namespace, at_least=1)
+            await create_autoscaler(kube, namespace, "no-target")
+            await create_pod_for_upswell(kube, namespace)
+            await ready_pods(kube, namespace, "placed", 1)
+            assert await (await Sleeper(cluster, kube, namespace, "proxied").create()).complete() == 200
 
-        ours = f'{{job="{NAMESPACE}/upswell", namespace="{namespace}", name="chat"}}'
-        await prometheus.until("up", [1, 1, 1, 1])
-        await prometheus.until("upswell_leader", [0, 1])
-        await prometheus.until(f"round(upswell_stable_value{ours}, 5)", [chat.load.concurrency])
-        await prometheus.until(f"upswell_desired_pods{ours}", [2])
-        await prometheus.until(f"upswell_ready_pods{ours}", [2])
-        for query in dashboard_queries(rendered):
-            await prometheus.until(query)
+            ours = f'{{job="{NAMESPACE}/upswell", namespace="{namespace}", name="chat"}}'
+            await prometheus.until("up", [1, 1, 1, 1])
+            await prometheus.until("upswell_leader", [0, 1])
+            await prometheus.until(f"round(upswell_stable_value{ours}, 5)", [chat.load.concurrency])
+            await prometheus.until(f"upswell_desired_pods{ours}", [2])
+            await prometheus.until(f"upswell_ready_pods{ours}", [2])
+            for query in dashboard_queries(rendered):
+                await prometheus.until(query)
 
-    exported = set(await prometheus.get("label/__name__/values"))
-    rules = [rule["expr"] for rule in the(rendered, "PrometheusRule")["spec"]["groups"][0]["rules"]]
-    for query in dashboard_queries(rendered) + rules:
-        assert set() < set(METRIC_NAME.findall(query)) <= exported, query
-    await prometheus.until('ALERTS{alertname="UpswellAutoscalerNotReady", name="no-target"}')
-    await prometheus.until('ALERTS{alertname="UpswellMetricUnavailable", name="idlers"}')
-    await prometheus.until('ALERTS{alertname=~"UpswellNoLeader|.*Unlinked"}', [])
+        exported = set(await prometheus.get("label/__name__/values"))
+        rules = [rule["expr"] for rule in the(rendered, "PrometheusRule")["spec"]["groups"][0]["rules"]]
+        for query in dashboard_queries(rendered) + rules:
+            assert set() < set(METRIC_NAME.findall(query)) <= exported, query
+        await prometheus.until('ALERTS{alertname="UpswellAutoscalerNotReady", name="no-target"}')
+        await prometheus.until('ALERTS{alertname="UpswellMetricUnavailable", name="idlers"}')
+        await prometheus.until('ALERTS{alertname=~"UpswellNoLeader|.*Unlinked"}', [])
 
-    await kube.delete(AUTOSCALERS.path(namespace, "chat"))
-    await prometheus.until(ours, [])
+        await kube.delete(AUTOSCALERS.path(namespace, "chat"))
+        await prometheus.until(ours, [])

@@ -1,6 +1,5 @@
 """What the chart's roles allow, as the API server judges it."""
 
-import asyncio
 import time
 
 import pytest
@@ -8,6 +7,7 @@ import pytest
 from e2e.release import NAMESPACE, Release
 from e2e.workloads import create_idlers, create_pod_for_upswell
 from support.cluster import eventually, fresh_namespace, kubectl, ready_pods
+from support.side_by_side import side_by_side
 from upswell.kube.resources import AUTOSCALERS, DEPLOYMENTS, Resource
 
 REVIEWS = Resource("authorization.k8s.io/v1", "subjectaccessreviews")
@@ -44,7 +44,7 @@ def account(release):
 
 
 @pytest.mark.parametrize(("role", "verbs"), [("view", 1), ("edit", 3), ("admin", 3)])
-async def test_the_built_in_roles_cover_autoscalers(cluster, kube, installed, namespace, role, verbs):
+async def test_the_built_in_roles_cover_autoscalers(cluster, kube, release, namespace, role, verbs):
     await kubectl(
         cluster, "-n", namespace, "create", "rolebinding", "it", f"--clusterrole={role}", "--user=u", check=True
     )
@@ -56,13 +56,11 @@ async def test_the_built_in_roles_cover_autoscalers(cluster, kube, installed, na
     await eventually(has_just_those)
 
 
-async def test_two_releases_divide_a_cluster(cluster, kube, helm, audit, uninstalled):
-    red, blue = uninstalled, Release(cluster, kube, helm, "upswell-blue")
+@side_by_side
+async def test_two_releases_divide_a_cluster(cluster, kube, helm, audit, spare):
+    (red, reds), blue = spare, Release(cluster, kube, helm, "upswell-blue")
     started = time.time()
-    async with fresh_namespace(kube) as reds, fresh_namespace(kube) as blues, fresh_namespace(kube) as nobodys:
-        await red.apply(
-            replicas=1, watchNamespaces=[reds], placement={"enabled": True}, activation={"namespaces": ["*"]}
-        )
+    async with fresh_namespace(kube) as blues, fresh_namespace(kube) as nobodys:
         await blue.apply(replicas=1, watchNamespaces=[blues], crds={"install": False})
         try:
             leaders = {reds: await red.leader(), blues: await blue.leader()}
@@ -73,11 +71,12 @@ async def test_two_releases_divide_a_cluster(cluster, kube, helm, audit, uninsta
             for namespace in leaders:
                 await ready_pods(kube, namespace, "idlers", 2)
 
-            writes = {(call.namespace, call.pod) for call in audit.writes(started)}
-            assert {write for write in writes if write[0] not in ("", NAMESPACE)} == set(leaders.items())
-            assert [call.namespace for call in audit.writes(started) if call.resource == "pods/binding"] == [reds]
+            writes = (call for call in audit.writes(started) if call.account in (red.name, blue.name))
+            ours = [call for call in writes if call.namespace not in ("", NAMESPACE)]
+            assert {(call.namespace, call.pod) for call in ours} == set(leaders.items())
+            assert [call.namespace for call in ours if call.resource == "pods/binding"] == [reds]
             assert (await kube.get(DEPLOYMENTS.path(nobodys, "idlers")))["spec"]["replicas"] == 1
-            assert not [call for call in audit.refusals(started) if call.pod in leaders.values()]
+            assert not [call for call in audit.refusals(blue.name, started) if call.pod == leaders[blues]]
 
             everything = [*WAKING, *PLACING, *SCALING, *NEVER]
             assert await allowed(kube, account(red), reds, everything) == WAKING + PLACING + SCALING
@@ -88,5 +87,5 @@ async def test_two_releases_divide_a_cluster(cluster, kube, helm, audit, uninsta
             assert await allowed(kube, account(blue), "", ["list nodes"]) == []
             assert await allowed(kube, account(blue), NAMESPACE, NEVER, name=red.name) == []
         finally:
-            await red.print_logs()
-            await asyncio.gather(red.uninstall(), blue.uninstall())
+            await blue.print_logs()
+            await blue.helm("uninstall")

@@ -4,27 +4,22 @@ import asyncio
 import random
 import time
 
-import pytest
-
 from e2e.release import COMPONENTS, DAEMON_SETS, NAMESPACE, RESTRICTED
 from e2e.sleepers import KINDS, Ledger, Sleeper
-from e2e.workloads import http_session
-from support.cluster import SERVICE_ACCOUNTS, eventually, kubectl
+from e2e.workloads import http_session, status_of
+from support.cluster import SERVICE_ACCOUNTS, eventually, kubectl, ready_pods
 from support.helm import CHART
+from support.scaling import Tenant
+from support.side_by_side import side_by_side
 from upswell.kube.resources import AUTOSCALERS, NAMESPACES, PODS, SERVICES, Resource
 
 CYCLES = 10
 SECRETS = Resource("v1", "secrets")
 
 
-@pytest.fixture
-def sleepers(cluster, kube, release, namespace):
-    return [Sleeper(cluster, kube, namespace, name) for name in KINDS]
-
-
-async def restart_activators(cluster):
-    await kubectl(cluster, "-n", NAMESPACE, "rollout", "restart", "daemonset/upswell-activator", check=True)
-    await kubectl(cluster, "-n", NAMESPACE, "rollout", "status", "daemonset/upswell-activator", check=True)
+async def restart_activators(cluster, release):
+    for step in "restart", "status":
+        await kubectl(cluster, "-n", NAMESPACE, "rollout", step, f"daemonset/{release.name}-activator", check=True)
 
 
 async def change_leader(kube, release):
@@ -54,9 +49,12 @@ async def rise_to_three(cluster, ledger, sleeper, kept_alive, label, disturbance
             stop.set()
 
 
-async def test_no_request_is_lost_or_doubled_through_ten_cycles(cluster, kube, release, sleepers):
+@side_by_side
+async def test_no_request_is_lost_or_doubled_through_ten_cycles(cluster, kube, cycling):
+    release, namespace = cycling
+    sleepers = [Sleeper(cluster, kube, namespace, name) for name in KINDS]
     # Both start with the cycle's first requests, and so fall in the middle of a wake-up.
-    disturbances = {3: lambda: restart_activators(cluster), 6: lambda: change_leader(kube, release)}
+    disturbances = {3: lambda: restart_activators(cluster, release), 6: lambda: change_leader(kube, release)}
     moments = random.Random(1)
 
     async def cycle(number, sleeper, disturbance):
@@ -86,9 +84,9 @@ async def test_no_request_is_lost_or_doubled_through_ten_cycles(cluster, kube, r
     assert ledger.delivered.keys() == ledger.outcomes.keys()
 
 
-async def test_a_beacon_pod_is_admitted_and_placed_in_a_restricted_namespace(kube, namespace, sleepers):
+async def test_a_beacon_pod_is_admitted_and_placed_in_a_restricted_namespace(cluster, kube, release, namespace):
     await kube.patch(NAMESPACES.path(name=namespace), {"metadata": {"labels": RESTRICTED}})
-    proxied = sleepers[1]
+    proxied = Sleeper(cluster, kube, namespace, "proxied")
     proxied.spec["activation"]["idleAfter"] = "1h"
     await proxied.create()
 
@@ -108,25 +106,27 @@ async def test_a_beacon_pod_is_admitted_and_placed_in_a_restricted_namespace(kub
     assert (wake["placement"], wake["node"]) == ("Local", pod["spec"]["nodeName"])
 
 
+@side_by_side
 async def test_an_upgrade_that_replaces_every_pod_of_ours_leaves_sleepers_asleep_and_wakeable(
-    kube, audit, release, namespace, sleepers
+    cluster, kube, audit, spare
 ):
-    await asyncio.gather(*(sleeper.create() for sleeper in sleepers))
+    release, namespace = spare
+    sleepers = await asyncio.gather(*(Sleeper(cluster, kube, namespace, name).create() for name in KINDS))
     old_pods = (await release.pods(*COMPONENTS)).keys()
-    certificate = (await kube.get(SECRETS.path(NAMESPACE, "upswell-link")))["data"]
+    certificate = (await kube.get(SECRETS.path(NAMESPACE, f"{release.name}-link")))["data"]
     stamp = {"podAnnotations": {"upgraded": str(time.time())}}
 
     await release.apply("--reuse-values", **stamp, activation={"activator": stamp})
     await release.leader()
 
     assert not old_pods & ((await release.pods(*COMPONENTS)).keys())
-    assert (await kube.get(SECRETS.path(NAMESPACE, "upswell-link")))["data"] == certificate
+    assert (await kube.get(SECRETS.path(NAMESPACE, f"{release.name}-link")))["data"] == certificate
     assert audit.scalings(namespace) == []
     assert await asyncio.gather(*(sleeper.complete() for sleeper in sleepers)) == [200, 200]
 
 
-async def test_an_upgrade_that_would_strand_a_sleeper_is_refused(kube, release, namespace, sleepers):
-    await sleepers[0].create()
+async def test_an_upgrade_that_would_strand_a_sleeper_is_refused(cluster, kube, release, namespace):
+    direct = await Sleeper(cluster, kube, namespace, "direct").create()
 
     async def upgrade(namespaces):
         values = {"activation": {"namespaces": namespaces}}
@@ -142,19 +142,23 @@ async def test_an_upgrade_that_would_strand_a_sleeper_is_refused(kube, release, 
         return f"{namespace}/direct" not in (await upgrade([])).stderr
 
     await eventually(is_no_longer_named, 60)
-    assert (await sleepers[0].deployment())["status"]["readyReplicas"] == 1
+    assert (await direct.deployment())["status"]["readyReplicas"] == 1
 
 
-async def test_a_tenants_copy_of_the_activator_is_given_no_route(cluster, kube, release, namespace, sleepers):
+@side_by_side
+async def test_a_tenants_copy_of_the_activator_is_given_no_route(cluster, kube, spare):
     """It has the real program, the certificate, the audience and even the account's name, but another namespace."""
-    proxied = await sleepers[1].create()
-    template = (await kube.get(DAEMON_SETS.path(NAMESPACE, "upswell-activator")))["spec"]["template"]
-    authority = (await kube.get(SECRETS.path(NAMESPACE, "upswell-link")))["data"]["ca.crt"]
-    link = (await kube.get(SERVICES.path(NAMESPACE, "upswell-link")))["spec"]["clusterIP"]
-    template["spec"]["containers"][0]["env"] = [{"name": "UPSWELL_LINK_SERVICE_HOST", "value": link}]
+    release, namespace = spare
+    proxied = await Sleeper(cluster, kube, namespace, "proxied").create()
+    template = (await kube.get(DAEMON_SETS.path(NAMESPACE, f"{release.name}-activator")))["spec"]["template"]
+    authority = (await kube.get(SECRETS.path(NAMESPACE, f"{release.name}-link")))["data"]["ca.crt"]
+    link = (await kube.get(SERVICES.path(NAMESPACE, f"{release.name}-link")))["spec"]["clusterIP"]
+    template["spec"]["containers"][0]["env"] = [{"name": "UPSWELL_SPARE_LINK_SERVICE_HOST", "value": link}]
     template["metadata"]["name"] = "copy"
-    await kube.create(SERVICE_ACCOUNTS.path(namespace), {"metadata": {"name": "upswell-activator"}})
-    await kube.create(SECRETS.path(namespace), {"metadata": {"name": "upswell-link"}, "data": {"ca.crt": authority}})
+    await kube.create(SERVICE_ACCOUNTS.path(namespace), {"metadata": {"name": f"{release.name}-activator"}})
+    await kube.create(
+        SECRETS.path(namespace), {"metadata": {"name": f"{release.name}-link"}, "data": {"ca.crt": authority}}
+    )
     await kube.create(PODS.path(namespace), template)
 
     await release.until_logged(await release.leader(), "the token is not that of")
@@ -168,3 +172,21 @@ async def test_a_tenants_copy_of_the_activator_is_given_no_route(cluster, kube, 
     )
     assert set(slices.stdout.split()) == {pod["status"]["podIP"] for pod in (await release.pods("activator")).values()}
     assert await proxied.complete() == 200
+
+
+@side_by_side
+async def test_a_sleeper_gets_a_replica_if_no_activator_serves_it(cluster, kube, spare):
+    release, namespace = spare
+    tenant, direct = Tenant(kube, namespace), await Sleeper(cluster, kube, namespace, "direct").create()
+    activators = DAEMON_SETS.path(NAMESPACE, f"{release.name}-activator")
+
+    await kube.patch(activators, {"spec": {"template": {"spec": {"nodeSelector": {"nowhere": "true"}}}}})
+    try:
+        await tenant.condition("AbleToSleep", "NoActivators", "direct", timeout=60)
+        assert await tenant.replicas("direct") == 0, "activators that are only restarting must wake nothing"
+
+        await ready_pods(kube, namespace, "direct", 1, timeout=90)
+        async with http_session(cluster) as session:
+            await eventually(lambda: status_of(session, f"{direct.url}/health"))
+    finally:
+        await kube.patch(activators, {"spec": {"template": {"spec": {"nodeSelector": {"nowhere": None}}}}})

@@ -1,10 +1,10 @@
 """Taking Upswell away, and installing it with something missing."""
 
 import asyncio
-import time
 
 from e2e.sleepers import KINDS, Sleeper
 from support.cluster import eventually, kubectl, ready_pods
+from support.side_by_side import side_by_side
 from upswell.kube.resources import AUTOSCALERS, DEPLOYMENTS, ENDPOINT_SLICES, PODS, REPLICA_SETS
 
 LEFT_BEHIND = (
@@ -12,16 +12,15 @@ LEFT_BEHIND = (
 )
 
 
-async def test_uninstalling_wakes_sleepers_and_leaves_objects_that_can_be_deleted(
-    cluster, kube, audit, installed, namespace
-):
+@side_by_side
+async def test_uninstalling_wakes_sleepers_and_leaves_objects_that_can_be_deleted(cluster, kube, owner):
+    """The owner's last turn."""
+    release, namespace = owner
     direct, proxied = await asyncio.gather(*(Sleeper(cluster, kube, namespace, name).create() for name in KINDS))
-    started = time.time()
 
-    done = await installed.uninstall()
+    done = await release.uninstall()
 
     assert f"the Service {namespace}/proxied has no selector" in done.stdout + done.stderr
-    assert not audit.refusals(started)
     for sleeper in direct, proxied:
         assert (await sleeper.deployment())["spec"]["replicas"] == 1
     ours = {"labelSelector": "endpointslice.kubernetes.io/managed-by=upswell.dev"}
@@ -30,7 +29,9 @@ async def test_uninstalling_wakes_sleepers_and_leaves_objects_that_can_be_delete
     assert await direct.complete() == 200
 
     async def only_the_crd_is_left():
-        left = await kubectl(cluster, "get", LEFT_BEHIND, "-A", "-l", "app.kubernetes.io/name=upswell", "-o", "name")
+        left = await kubectl(
+            cluster, "get", LEFT_BEHIND, "-A", "-l", "app.kubernetes.io/instance=upswell", "-o", "name"
+        )
         assert left.stdout.split() == [f"customresourcedefinition.apiextensions.k8s.io/{AUTOSCALERS}"]
         return True
 

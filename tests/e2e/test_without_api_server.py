@@ -1,28 +1,32 @@
-"""These sort last: after an outage, kubelets and kube-proxy take up to two minutes to follow the API server again."""
+"""The operator's pod, when it cannot reach the API server."""
 
 import time
 
+from e2e.release import Release
 from e2e.workloads import create_idlers, http_session, status_of
 from support.cluster import eventually, ready_pods
+from support.side_by_side import side_by_side
 from upswell.kube.resources import AUTOSCALERS
 from upswell.sandbox.control_plane import API_SERVER
 
 
-async def test_an_unreachable_api_server_gets_one_line(uninstalled):
+@side_by_side
+async def test_an_unreachable_api_server_gets_one_line(cluster, kube, helm):
+    release = Release(cluster, kube, helm, "upswell-lost")
     # Nothing listens on the pod's own loopback.
-    await uninstalled.apply(replicas=1, extraEnv=[{"name": "KUBERNETES_SERVICE_HOST", "value": "127.0.0.1"}])
+    astray = [{"name": "KUBERNETES_SERVICE_HOST", "value": "127.0.0.1"}]
+    await release.apply(replicas=1, crds={"install": False}, extraEnv=astray)
 
-    (line,) = (await uninstalled.until_logged(await uninstalled.only_pod(), "cannot reach")).splitlines()
+    (line,) = (await release.until_logged(await release.only_pod(), "cannot reach")).splitlines()
+    await release.helm("uninstall")
 
     assert "https://127.0.0.1:443" in line
     assert "check that the API server is up" in line
 
 
-async def test_an_outage_makes_the_operator_unready_and_does_not_restart_it(
-    cluster, kube, audit, uninstalled, namespace
-):
-    release = uninstalled
-    await release.apply(replicas=1)
+async def test_an_outage_makes_the_operator_unready_and_does_not_restart_it(cluster, kube, audit, last):
+    """Afterwards kubelets and kube-proxy take up to two minutes to follow the API server again."""
+    release, namespace = last
     pod = await release.leader()
     process = await release.process(pod)
     url = f"http://{(await release.pods())[pod]['status']['podIP']}:8080"
@@ -49,4 +53,3 @@ async def test_an_outage_makes_the_operator_unready_and_does_not_restart_it(
     assert scaling.body["spec"]["replicas"] == 3
     assert liveness == {200}
     assert process.is_running()
-    assert "Traceback" not in await release.log(pod)

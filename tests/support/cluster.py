@@ -118,21 +118,30 @@ async def operator_process(kubeconfig, *flags, wait=True):
             print(operator.log)  # pytest shows it if the test fails.
 
 
-@contextlib.asynccontextmanager
-async def fresh_namespace(kube):
+async def create_namespace(kube):
     name = f"test-{secrets.token_hex(4)}"
     await kube.create(NAMESPACES.path(), {"metadata": {"name": name}})
     with _ignoring(409):  # The controller manager makes it too, if there is one.
         await kube.create(SERVICE_ACCOUNTS.path(name), {"metadata": {"name": "default"}})
+    return name
+
+
+async def empty_namespace(kube, name):
+    for resource in AUTOSCALERS, HPAS, DEPLOYMENTS, STATEFUL_SETS, REPLICA_SETS, PODS:
+        with _ignoring(404):
+            await kube.delete(resource.path(name), {"gracePeriodSeconds": 0}, timeout=60)
+
+
+@contextlib.asynccontextmanager
+async def fresh_namespace(kube):
+    name = await create_namespace(kube)
     try:
         yield name
     finally:
         # First the namespace, so that nothing is replaced. Its controller would take seconds to empty it.
         with _ignoring(404, 409):
             await kube.delete(NAMESPACES.path(name=name))
-        for resource in AUTOSCALERS, HPAS, DEPLOYMENTS, STATEFUL_SETS, REPLICA_SETS, PODS:
-            with _ignoring(404):
-                await kube.delete(resource.path(name), {"gracePeriodSeconds": 0}, timeout=60)
+        await empty_namespace(kube, name)
 
 
 @contextlib.contextmanager

@@ -53,12 +53,6 @@ class MetricsApis:
     """
 
     def __init__(self, kube):
-        self.window_seconds = 1
-        """The window of each reading. The HPA ignores CPU readings whose window began before the pod was ready."""
-        self.age_seconds = 0
-        """How old each reading claims to be."""
-        self.requests = []
-        """The path and query of each request for numbers."""
         self._kube = kube
         self._usage = {}
         self._custom = {}
@@ -79,12 +73,12 @@ class MetricsApis:
     def set_external(self, namespace, metric, value, labels=None):
         self._external.setdefault((namespace, metric), {})[frozenset((labels or {}).items())] = value
 
-    def fail(self, status=500, message="the adapter is broken", *, group=None):
-        """Refuse requests for numbers, in one group or in all. Discovery goes on, so the APIServices stay available."""
-        self._failures[group] = status, message
+    def fail(self, namespace, message):
+        """Refuse requests for numbers. Discovery goes on, so the APIServices stay available."""
+        self._failures[namespace] = message
 
-    def recover(self):
-        self._failures.clear()
+    def recover(self, namespace):
+        del self._failures[namespace]
 
     def application(self):
         application = web.Application(middlewares=[self._failing])
@@ -99,10 +93,8 @@ class MetricsApis:
 
     @web.middleware
     async def _failing(self, request, handler):
-        if "namespace" in request.match_info:
-            self.requests.append(request.path_qs)
-            if failure := self._failures.get(request.match_info["group"], self._failures.get(None)):
-                return _refusal(*failure)
+        if failure := self._failures.get(request.match_info.get("namespace")):
+            return _refusal(500, failure)
         try:
             return await handler(request)
         except ValueError as error:
@@ -139,7 +131,8 @@ class MetricsApis:
                     containers.append({"name": container["name"], "usage": usage})
             if containers:
                 metadata = {key: pod["metadata"].get(key) for key in ("name", "namespace", "labels")}
-                moment = {"timestamp": self._timestamp(), "window": f"{self.window_seconds}s"}
+                # The HPA ignores CPU readings whose window began before the pod was ready.
+                moment = {"timestamp": self._timestamp(), "window": "0s"}
                 items.append({"metadata": metadata, "containers": containers, **moment})
         return _listing(request, "PodMetricsList", items)
 
@@ -150,9 +143,9 @@ class MetricsApis:
         wanted = Selector.parse(request.query.get("metricLabelSelector", ""))
         series = [rules for labels, rules in self._custom[namespace, metric].items() if wanted.matches(dict(labels))]
         if request.match_info["version"] == "v1beta1":
-            about = {"metricName": metric, "window": self.window_seconds}
+            about = {"metricName": metric, "window": 1}
         else:
-            about = {"metric": {"name": metric}, "windowSeconds": self.window_seconds}
+            about = {"metric": {"name": metric}, "windowSeconds": 1}
         items = []
         for pod in await self._running_pods(request):
             name = pod["metadata"]["name"]
@@ -180,7 +173,7 @@ class MetricsApis:
         return (await self._kube.get(PODS.path(request.match_info["namespace"]), params))["items"]
 
     def _timestamp(self):
-        moment = datetime.datetime.now(datetime.UTC) - datetime.timedelta(seconds=self.age_seconds)
+        moment = datetime.datetime.now(datetime.UTC)
         return moment.strftime("%Y-%m-%dT%H:%M:%SZ")
 
 

@@ -1,6 +1,8 @@
 """Driving PodAutoscalers in one namespace of a real control plane."""
 
-from support.cluster import deployment, eventually, ready_pods
+import contextlib
+
+from support.cluster import deployment, eventually, fresh_namespace, ready_pods
 from support.specs import autoscaler
 from upswell.kube.resources import AUTOSCALERS, DEPLOYMENTS, EVENTS, Resource
 
@@ -84,3 +86,9 @@ class Tenant:
 
 def conditions(status):
     return {condition["type"]: condition for condition in status["conditions"]}
+
+
+@contextlib.asynccontextmanager
+async def fresh_tenant(kube):
+    async with fresh_namespace(kube) as namespace:
+        yield Tenant(kube, namespace)

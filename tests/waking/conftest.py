@@ -51,7 +51,7 @@ async def tenant(rig):
         yield made
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def crowd(request, rig):
     """For tests that stop no process and change no node."""
-    return Crowd(request, tenant=lambda: own_tenant(rig))
+    return Crowd(request, at_once=8, tenant=lambda: own_tenant(rig))

@@ -117,14 +117,14 @@ class Tenant(scaling.Tenant):
 
         await eventually(is_served)
 
-    async def knock(self):
+    async def knock(self, name="web"):
         """Opens the gate in every pod that waits at it now."""
-        addresses = filter(None, (pod["status"].get("podIP") for pod in (await self.pods()).values()))
+        addresses = filter(None, (pod["status"].get("podIP") for pod in (await self.pods(name)).values()))
         await asyncio.gather(*(self.answers("/", address=address, port=8002) for address in addresses))
 
-    async def knock_until(self, request):
+    async def knock_until(self, request, name="web"):
         async def is_done():
-            await self.knock()
+            await self.knock(name)
             return request.done()
 
         await eventually(is_done, 60)

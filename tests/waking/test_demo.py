@@ -1,6 +1,8 @@
+from support.side_by_side import side_by_side
 from upswell.sandbox.demo.sleep import run_nap, show_nap
 
 
+@side_by_side
 async def test_the_demo_shows_a_sleep_and_a_wake_up(tenant, rig):
     said = []
     nap = await show_nap(rig, tenant.namespace, said.append)

@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 
-import pytest
-
 from support.cluster import eventually, is_ready, kubectl, ready_pods
 from support.side_by_side import side_by_side
 from support.specs import activator_source
@@ -134,22 +132,21 @@ async def test_a_full_node_is_passed_over(tenant, rig):
     assert (wake["placement"], wake["node"]) == ("Local", other)
 
 
-@pytest.mark.parametrize("step", ["request held", "pod created", "deployment scaled"])
-async def test_an_operator_killed_at_any_step_leaves_no_stray_or_doubled_pod(tenant, rig, step):
-    await tenant.sleeper(body=workload(replicas=0, initContainers=[LOADING] if step == "pod created" else []))
-    async with contextlib.AsyncExitStack() as stack:
-        if step == "request held":
-            await rig.kill_operator()
-        elif step == "deployment scaled":  # The hand-over then waits for the ReplicaSet.
-            await stack.enter_async_context(without(rig, CONTROLLER_MANAGER))
-        request = asyncio.create_task(tenant.work())
-        if step != "request held":
-            await (tenant.pods_are(bool) if step == "pod created" else tenant.reaches(1, "web"))
-            await rig.kill_operator()
+async def test_an_operator_killed_at_any_step_leaves_no_stray_or_doubled_pod(tenant, rig):
+    steps = {"request-held": [], "pod-created": [LOADING], "deployment-scaled": []}
+    await asyncio.gather(*(tenant.sleeper(it, body=workload(it, 0, initContainers=steps[it])) for it in steps))
+    async with without(rig, CONTROLLER_MANAGER):  # The hand-over then waits for the ReplicaSet.
+        requests = {name: asyncio.create_task(tenant.work(name=name)) for name in ("pod-created", "deployment-scaled")}
+        await tenant.pods_are(bool, "pod-created")
+        await tenant.reaches(1, "deployment-scaled")
+        await rig.kill_operator()
+        requests["request-held"] = asyncio.create_task(tenant.work(name="request-held"))
     await rig.start_operator()
-    assert await tenant.knock_until(request)
-    assert len(await tenant.settled()) == 1
-    assert await tenant.work()
+
+    for name, request in requests.items():
+        assert await tenant.knock_until(request, name)
+        assert len(await tenant.settled(name=name)) == 1
+        assert await tenant.work(name=name)
 
 
 @side_by_side

@@ -5,13 +5,14 @@ import json
 import subprocess
 import sys
 
-from support.cluster import eventually, fresh_namespace, operator_process, ready_pods
+from support.cluster import eventually, operator_process, ready_pods
+from support.side_by_side import side_by_side
 from support.specs import activator_source
 from upswell.kube.resources import DEPLOYMENTS
 from upswell.link.messages import SERVER_NAME
 from upswell.sandbox.credentials import self_signed
 from upswell.sandbox.processes import free_port
-from waking.sleeper import Tenant, workload
+from waking.sleeper import workload
 
 
 async def slice_is_gone(tenant, name):
@@ -63,31 +64,21 @@ async def test_without_the_operator_warm_traffic_flows(tenant, rig):
     assert await asyncio.gather(*(tenant.work() for _ in range(20))) == [served] * 20
 
 
-async def test_a_sleeper_gets_a_replica_if_no_activator_serves_it_or_activation_is_off(tenant, rig, tmp_path):
-    await tenant.sleeper(selector=True)
+async def test_a_sleeper_gets_a_replica_where_activation_is_off(tenant, rig, tmp_path):
     await rig.kill_operator()
+    await rig.kube.create(DEPLOYMENTS.path(tenant.namespace), workload(replicas=0))
+    await tenant.expose()
+    await tenant.activate()
     self_signed(tmp_path, SERVER_NAME)
-    unknown_link = f"--link-listen=127.0.0.1:{free_port()}", f"--link-certificates={tmp_path}"
-    flags = f"--activation-namespace={tenant.namespace}", "--activator-account=kube-system/upswell-activator"
-    async with (
-        operator_process(rig.cluster.kubeconfig, "--no-leader-election", *unknown_link, *flags),
-        fresh_namespace(rig.kube) as elsewhere,
-    ):
-        await tenant.condition("AbleToSleep", "NoActivators", "web")
-        assert await tenant.replicas("web") == 0, "activators that are only restarting must wake nothing"
-
-        outsider = Tenant(rig, elsewhere)
-        await rig.kube.create(DEPLOYMENTS.path(elsewhere), workload(replicas=0))
-        await outsider.expose()
-        await outsider.activate()
-        await outsider.condition("AbleToSleep", "NotEnabled", "web")
-        await outsider.reaches(1, "web")
-        assert await outsider.slice() is None
-
-        await tenant.reaches(1, "web", timeout=60)
-        await tenant.serves("v1")
+    link = f"--link-listen=127.0.0.1:{free_port()}", f"--link-certificates={tmp_path}"
+    flags = "--activation-namespace=default", "--activator-account=kube-system/upswell-activator"
+    async with operator_process(rig.cluster.kubeconfig, "--no-leader-election", *link, *flags):
+        await tenant.condition("AbleToSleep", "NotEnabled", "web")
+        await tenant.reaches(1, "web")
+        assert await tenant.slice() is None
 
 
+@side_by_side
 async def test_raising_the_minimum_wakes_a_sleeper(tenant):
     await tenant.sleeper()
     await tenant.edit("web", minReplicas=2)

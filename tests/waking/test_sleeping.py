@@ -1,6 +1,7 @@
 """Going to sleep, shrinking, and what keeps a target awake."""
 
 import asyncio
+import itertools
 
 import pytest
 
@@ -18,6 +19,7 @@ def pausing(name, seconds):
     return body
 
 
+@side_by_side
 async def test_with_a_selector_the_activators_are_in_the_path_only_around_sleep(tenant):
     await tenant.kube.create(DEPLOYMENTS.path(tenant.namespace), workload())
     ports = [
@@ -26,7 +28,7 @@ async def test_with_a_selector_the_activators_are_in_the_path_only_around_sleep(
     ]
     await tenant.expose(selector=True, ports=ports)
     service = await tenant.kube.get(SERVICES.path(tenant.namespace, "web"))
-    await tenant.activate(selector=True, ignorePaths=["/health"])
+    await tenant.activate(selector=True, idleAfter="4s", ignorePaths=["/health"])
     await tenant.asleep()
     assert "preStop" in (await tenant.status("web"))["warnings"][0]
     ours = await tenant.slice()
@@ -43,22 +45,22 @@ async def test_with_a_selector_the_activators_are_in_the_path_only_around_sleep(
         return not (await tenant.slice())["endpoints"]
 
     await eventually(is_used_directly)
-    # Direct requests keep it awake for several idle periods.
-    for _ in range(8):
+    # Direct requests keep it awake for two idle periods.
+    for _ in range(16):
         assert (await tenant.work(0.5))[0] == first
     await tenant.asleep()
     await tenant.has_taken((1, 0), (0, 1), (1, 0))
     assert await tenant.kube.get(SERVICES.path(tenant.namespace, "web")) == service
 
 
-@pytest.mark.parametrize("selector", [False, True], ids=["no selector", "selector"])
-async def test_a_request_at_any_moment_of_falling_asleep_is_served(tenant, selector):
-    async def request_at(name, moment):
+@side_by_side
+async def test_a_request_at_any_moment_of_falling_asleep_is_served(tenant):
+    async def request_at(name, moment, selector):
         await tenant.kube.create(DEPLOYMENTS.path(tenant.namespace), pausing(name, 3))
         await tenant.expose(name, selector)
         await ready_pods(tenant.kube, tenant.namespace, name, 1, timeout=60)
         await tenant.activate(name, selector, idleAfter="3s")
-        await eventually(moment(name), timeout=60, interval=0.01)
+        await eventually(moment(name), timeout=60, interval=0.05)
         assert await tenant.work(name=name)
 
     def is_in_the_path(name):
@@ -79,8 +81,8 @@ async def test_a_request_at_any_moment_of_falling_asleep_is_served(tenant, selec
 
         return check
 
-    moments = is_in_the_path, is_written_zero, has_lost_its_pod
-    await asyncio.gather(*(request_at(f"web-{number}", moment) for number, moment in enumerate(moments)))
+    cases = itertools.product([is_in_the_path, is_written_zero, has_lost_its_pod], [False, True])
+    await asyncio.gather(*(request_at(f"web-{number}", *case) for number, case in enumerate(cases)))
 
 
 async def test_requests_50_ms_apart_across_the_change_to_zero_are_all_served(tenant):

@@ -1,11 +1,16 @@
-import contextlib
+from pathlib import Path
 
 import pytest
 
-from support.cluster import fresh_namespace, operator_process
+from support.cluster import operator_process
 from support.pages import serving_pages
-from support.scaling import Tenant
-from support.side_by_side import Crowd
+from support.scaling import Tenant, fresh_tenant
+from support.side_by_side import Crowd, reorder
+
+
+def pytest_collection_modifyitems(items):
+    """Those that start operators of their own come before the one that serves every namespace."""
+    reorder(items, Path(__file__).parent, key=lambda item: "operator" in item.fixturenames)
 
 
 @pytest.fixture
@@ -19,17 +24,12 @@ async def endpoint():
         yield served
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def crowd(request, kube):
-    @contextlib.asynccontextmanager
-    async def own_tenant():
-        async with fresh_namespace(kube) as namespace:
-            yield Tenant(kube, namespace)
-
-    return Crowd(request, tenant=own_tenant, endpoint=serving_pages)
+    return Crowd(request, at_once=14, tenant=lambda: fresh_tenant(kube), endpoint=serving_pages)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 async def operator(cluster):
     flags = "--allow-local-endpoints", "--no-leader-election", "--no-placement"
     async with operator_process(cluster.kubeconfig, *flags) as running:

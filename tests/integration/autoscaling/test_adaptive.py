@@ -2,12 +2,14 @@
 
 import pytest
 
+from support.side_by_side import side_by_side
 from support.specs import pod_source
 from upswell.sandbox.load import Load
 
 pytestmark = pytest.mark.usefixtures("operator")
 
 
+@side_by_side
 async def test_it_learns_the_start_up_time_and_reads_a_long_queue_as_a_small_load(tenant):
     (pod,) = await tenant.deploy(slots=4, **{"startup-seconds": 2})
     await tenant.limit_pods(1)

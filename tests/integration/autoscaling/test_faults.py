@@ -5,13 +5,23 @@ import json
 import os
 import signal
 
+import pytest
+
 from support.cluster import annotate, eventually, operator_process, ready_pods
+from support.pages import serving_pages
 from support.relay import Relay
-from support.side_by_side import side_by_side
+from support.scaling import fresh_tenant
+from support.side_by_side import Crowd, side_by_side
 from support.specs import pod_source
 from upswell.kube.client import KubeClient
 from upswell.kube.resources import LEASES, PODS
 from upswell.kube.watch import ListWatch
+
+
+@pytest.fixture(scope="module")
+def crowd(request, kube):
+    """Apart from the folder's, whose operator would serve these tests' namespaces too."""
+    return Crowd(request, tenant=lambda: fresh_tenant(kube), endpoint=serving_pages)
 
 
 def flags(tenant, *more):

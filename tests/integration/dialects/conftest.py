@@ -23,6 +23,6 @@ def apis(installed):
     return installed.apis
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def crowd(request, installed):
-    return Crowd(request, tenant=installed.tenant)
+    return Crowd(request, at_once=10, tenant=installed.tenant)

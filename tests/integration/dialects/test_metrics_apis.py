@@ -44,6 +44,7 @@ async def test_each_metrics_api_scales_a_target(tenant, apis):
     assert {name: await tenant.steps(name) for name in sources} == {name: [(1, 3)] for name in sources}
 
 
+@side_by_side
 async def test_the_external_api_wakes_a_target_and_fallback_holds_a_floor_while_it_fails(tenant, apis):
     await tenant.deploy(replicas=0)
     apis.set_external(tenant.namespace, "load", 0)
@@ -52,13 +53,11 @@ async def test_the_external_api_wakes_a_target_and_fallback_holds_a_floor_while_
     apis.set_external(tenant.namespace, "load", 7)
     await tenant.reaches(1)
 
-    apis.fail(message="the adapter is down")
-    try:
-        assert (await tenant.holds("Fallback"))["actualScale"] == 3
-        assert "the adapter is down" in (await tenant.condition("MetricsAvailable", "MetricsApiFailed"))["message"]
-        apis.set_external(tenant.namespace, "load", 0)
-    finally:
-        apis.recover()
+    apis.fail(tenant.namespace, "the adapter is down")
+    assert (await tenant.holds("Fallback"))["actualScale"] == 3
+    assert "the adapter is down" in (await tenant.condition("MetricsAvailable", "MetricsApiFailed"))["message"]
+    apis.set_external(tenant.namespace, "load", 0)
+    apis.recover(tenant.namespace)
     await tenant.reaches(0)
     assert (await tenant.steps())[:2] == [(0, 1), (1, 3)]
 

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from support.pages import serving_pages
+from support.side_by_side import side_by_side
 from support.specs import prometheus_source
 from upswell.kube.resources import SECRETS
 from upswell.sandbox.processes import Process, free_port
@@ -18,14 +19,14 @@ LOGIN = {"username": "upswell", "password": "open sesame"}
 HASHED_PASSWORD = "$2b$04$5z.cbsQDC9fV4hE3TAviAOde81tkSQGQNVq0OJks.iJJ4CXumEPsG"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 async def queue():
     async with serving_pages() as served:
         served.pages["/metrics"] = 'jobs{queue="a&b"} 10\njobs{queue="c"} 20\n'
         yield served
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 async def prometheus(queue, tmp_path_factory):
     if not shutil.which("prometheus"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("prometheus is missing: apt-get install prometheus")
@@ -64,6 +65,7 @@ async def add_secret(tenant, name, labels):
     )
 
 
+@side_by_side
 async def test_one_number_wakes_a_target_and_anything_else_holds_it(tenant, prometheus):
     await add_secret(tenant, "login", {CONSENT_LABEL: "true"})
     await add_secret(tenant, "other", {})

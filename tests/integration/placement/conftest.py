@@ -1,17 +1,24 @@
 import contextlib
+from pathlib import Path
 
 import pytest
 
 from support.cluster import fresh_namespace
 from support.placement.rig import Rig, create_account, create_priority_classes
 from support.relay import Relay
+from support.side_by_side import reorder
 from upswell.control.placing import binder
 from upswell.kube.client import KubeClient
 from upswell.kube.resources import NODES
 from upswell.sandbox.cluster import CONTROLLER_MANAGER, SCHEDULER, STAND_INS, Sandbox
 
 
-@pytest.fixture(scope="module")
+def pytest_collection_modifyitems(items):
+    """Those with clusters of their own end before the shared one starts."""
+    reorder(items, Path(__file__).parent, key=lambda item: "bare_api_server" in item.fixturenames)
+
+
+@pytest.fixture(scope="package")
 async def bare_api_server():
     async with (
         Sandbox(nodes=0, without=[SCHEDULER, CONTROLLER_MANAGER, STAND_INS]) as sandbox,

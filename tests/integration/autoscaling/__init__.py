@@ -1,0 +1,1 @@
+"""The operator's process on a control plane with stand-in nodes."""
