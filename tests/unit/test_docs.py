@@ -1,7 +1,10 @@
 import re
 from pathlib import Path
 
+from upswell.scaling.recommendation import Rule
+
 ROOT = Path(__file__).parents[2]
+PACKAGE = ROOT / "operator" / "upswell"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -27,3 +30,34 @@ def test_every_link_leads_somewhere():
 
 def test_the_readme_lists_every_page():
     assert set(PAGES[1:]) <= {file for file, _ in links(PAGES[0])}
+
+
+def source(*folders):
+    return "\n".join(path.read_text() for folder in folders for path in (PACKAGE / folder).rglob("*.py"))
+
+
+def quoted(page):
+    return set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", prose(ROOT / "docs" / page)))))
+
+
+def test_troubleshooting_explains_every_reason():
+    code = source("control", "sources")
+    constants = dict(re.findall(r'(?m)^(\w+) = "(\w+)"$', code))
+    given = re.findall(r'\b(?:Condition\(\s*(?:True|False|None),|Problem\(|NoReadingError\(|refused\()\s*("?\w+)', code)
+    reasons = {name[1:] if name[0] == '"' else constants.get(name) for name in given} - {None}
+    shown_as_idleness_unknown = {"NoIdleMetric", "NoPodSource", "NotACounter"}
+
+    assert len(reasons) > 50
+    assert reasons - quoted("troubleshooting.md") == shown_as_idleness_unknown
+
+
+def test_every_rule_is_explained():
+    assert {rule.value for rule in Rule} - quoted("scaling.md") == set()
+
+
+def test_every_metric_is_listed():
+    names = set(re.findall(r'"(upswell_\w+)"', source("control")))
+    listed = {name.removesuffix("_total") for name in quoted("operating.md")}
+
+    assert len(names) > 10
+    assert names - listed == set()

@@ -1,5 +1,6 @@
 """The CRD and the parser describe the same fields."""
 
+import re
 from pathlib import Path
 
 import yaml
@@ -28,4 +29,15 @@ def test_the_schema_has_exactly_the_fields_that_work():
 
 def test_the_reference_names_every_field():
     reference = (Path(__file__).parents[3] / "docs" / "resource.md").read_text()
-    assert [path for path in field_paths(Spec) if f"{path[-1]}`" not in reference] == []
+    texts = dict(zip(("spec", "status"), reference.split("\n## status\n"), strict=True))
+    for part, text in texts.items():
+        paths = [path for path, _ in fields(SCHEMA["properties"][part]) if path[:-1] != ("conditions",)]
+        assert [path for path in paths if not re.search(rf"[`.]{path[-1]}`", text)] == []
+
+
+def test_the_reference_has_no_field_that_the_schema_lacks():
+    reference = (Path(__file__).parents[3] / "docs" / "resource.md").read_text()
+    listed = re.findall(r"`(?:[^`]*\.)?(\w+)`", " ".join(re.findall(r"(?m)^\| (`.*?) \|", reference)))
+
+    assert len(listed) > 50
+    assert set(listed) <= {path[-1] for path, _ in fields(SCHEMA)}
