@@ -13,7 +13,7 @@ from e2e import machine
 from e2e.audit import Audit
 from e2e.divisions import Division
 from e2e.image import build_image, prepare_base
-from e2e.release import NAMESPACE, RESTRICTED, Release
+from e2e.release import NAMESPACE, RESTRICTED, USUAL, Release
 from support.cluster import fresh_namespace
 from support.helm import Helm
 from support.side_by_side import Crowd, reorder
@@ -118,7 +118,7 @@ async def uninstalled(cluster, kube, helm):
 async def installed(cluster, kube, helm):
     """The usual release, with placement and activation on in the whole cluster."""
     release = Release(cluster, kube, helm)
-    await release.apply(placement={"enabled": True}, activation={"namespaces": ["*"]})
+    await release.apply(**USUAL)
     return release
 
 
@@ -135,11 +135,11 @@ async def divisions(request, cluster, kube, helm, audit):
     uses = collections.Counter(name for test in tests for name in inspect.signature(test).parameters)
     uses["cycling"] += uses["last"]
     made = {key: Division(Release(cluster, kube, helm, name), kube, audit) for key, name in DIVISIONS.items()}
-    await made["owner"].install(max(1, uses["owner"]))
-    await asyncio.gather(
-        *(made[key].install(uses[key], crds={"install": False}) for key in made.keys() - {"owner"} if uses[key])
-    )
-    await made["owner"].release.leader()
+    owner = made["owner"]
+    await owner.release.remove_pods()  # They serve every namespace, and a rolling update would take its time.
+    await owner.install(max(1, uses["owner"]))
+    others = (made[key].install(uses[key], crds={"install": False}) for key in ("cycling", "spare") if uses[key])
+    await asyncio.gather(*others)
     return made
 
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from typing import NamedTuple
 
-from e2e.release import Release
+from e2e.release import USUAL, Release
 from support.cluster import create_namespace, empty_namespace
 
 
@@ -24,9 +24,7 @@ class Division:
 
     async def install(self, turns, **values):
         self._unused = [await create_namespace(self._kube) for _ in range(turns)]
-        await self.release.apply(
-            watchNamespaces=self._unused, placement={"enabled": True}, activation={"namespaces": ["*"]}, **values
-        )
+        await self.release.apply(watchNamespaces=self._unused, **USUAL, **values)
 
     @contextlib.asynccontextmanager
     async def turn(self):

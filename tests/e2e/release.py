@@ -12,6 +12,7 @@ from upswell.kube.resources import DEPLOYMENTS, LEASES, PODS, Resource
 NAMESPACE = "upswell"
 COMPONENTS = ("operator", "activator")
 DAEMON_SETS = Resource("apps/v1", "daemonsets")
+USUAL = {"placement": {"enabled": True}, "activation": {"namespaces": ["*"]}}
 RESTRICTED = {"pod-security.kubernetes.io/enforce": "restricted", "pod-security.kubernetes.io/warn": "restricted"}
 
 
@@ -29,12 +30,21 @@ class Release:
 
     async def uninstall(self):
         done = await self.helm("uninstall", "--ignore-not-found")
+        await self._until_no_operator_runs()
+        return done
 
+    async def remove_pods(self):
+        """The next `apply` brings them back."""
+        ours = {"labelSelector": f"app.kubernetes.io/instance={self.name}"}
+        for resource in DEPLOYMENTS, DAEMON_SETS:
+            await self._kube.delete(resource.path(NAMESPACE), {"propagationPolicy": "Background"}, params=ours)
+        await self._until_no_operator_runs()
+
+    async def _until_no_operator_runs(self):
         async def pods_are_gone():
             return not await self.pods()
 
         await eventually(pods_are_gone, 60)
-        return done
 
     @contextlib.asynccontextmanager
     async def in_good_order(self, audit):

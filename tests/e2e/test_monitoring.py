@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 
-import pytest
 import yaml
 
 from e2e.image import run
@@ -21,17 +20,12 @@ SERVER = "127.0.0.1:9090"  # In the cluster's own network.
 METRIC_NAME = re.compile(r"\b(?:upswell|process)_\w+")
 
 
-@pytest.fixture(scope="package")
-async def rendered(tmp_path_factory):
-    helm = await Helm.create(tmp_path_factory.mktemp("helm"))
-    return await helm.render({"monitoring": ALL_MONITORING, "activation": {"namespaces": ["*"]}})
-
-
-@pytest.fixture(scope="package")
-def rule_file(rendered, tmp_path_factory):
-    path = tmp_path_factory.mktemp("prometheus") / "rules.yaml"
-    path.write_text(yaml.safe_dump(the(rendered, "PrometheusRule")["spec"]))
-    return path
+async def render(folder):
+    """The chart's objects, and a file with their rules."""
+    helm = await Helm.create(folder)
+    rendered = await helm.render({"monitoring": ALL_MONITORING, "activation": {"namespaces": ["*"]}})
+    (folder / "rules.yaml").write_text(yaml.safe_dump(the(rendered, "PrometheusRule")["spec"]))
+    return rendered, folder / "rules.yaml"
 
 
 def selector(labels):
@@ -122,7 +116,8 @@ def dashboard_queries(rendered):
     return [re.sub(r"\$\w+", ".*", query.replace("$__rate_interval", "1m")) for query in queries]
 
 
-def test_promtool_accepts_the_rules_and_each_alert_fires_only_when_it_should(rule_file):
+async def test_promtool_accepts_the_rules_and_each_alert_fires_only_when_it_should(tmp_path):
+    _, rule_file = await render(tmp_path)
     cases = (ROOT / "tests/e2e/alert_cases.yaml").read_text()
     rule_file.with_name("cases.yaml").write_text(cases)
 
@@ -133,7 +128,8 @@ def test_promtool_accepts_the_rules_and_each_alert_fires_only_when_it_should(rul
 
 
 @side_by_side
-async def test_prometheus_answers_every_query_of_the_dashboard(cluster, kube, owner, rendered, rule_file):
+async def test_prometheus_answers_every_query_of_the_dashboard(cluster, kube, owner, tmp_path_factory):
+    rendered, rule_file = await render(tmp_path_factory.mktemp("prometheus"))
     namespace = owner.namespace
     async with running_prometheus(cluster, kube, rendered, rule_file) as prometheus:
         async with Chat(cluster, kube, namespace) as chat:

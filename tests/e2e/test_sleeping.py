@@ -61,14 +61,15 @@ async def test_no_request_is_lost_or_doubled_through_ten_cycles(cluster, kube, c
         label = f"{sleeper.name}-{number}"
         await rise_to_three(cluster, ledger, sleeper, kept_alive, label, disturbance)
         if number % 3 == 2:
-            await asyncio.sleep(moments.uniform(2, 6))  # Some moment of going to sleep.
+            await asyncio.sleep(moments.uniform(1, 5))  # Some moment of going to sleep.
             await ledger.request(kept_alive, sleeper.url, f"{label}-late")
         await sleeper.until_asleep()
 
     async with Ledger(cluster) as ledger, http_session(cluster, keep_alive=True) as kept_alive:
         for sleeper in sleepers:
             sleeper.container["command"] = ledger.server_command
-            sleeper.spec |= {"maxReplicas": 3, "behavior": {"maxScaleDownRate": 10}}
+            sleeper.spec["activation"]["idleAfter"] = "1s"
+            sleeper.spec |= {"maxReplicas": 3, "observeWindowSeconds": 1, "behavior": {"maxScaleDownRate": 10}}
             sleeper.spec["metricsSources"][0]["targetValue"] = 2
             sleeper.spec["activation"]["idleMetric"] = "requests_total"
         sleepers[0].spec["metricsSources"][0]["targetMetric"] = "requests_running"

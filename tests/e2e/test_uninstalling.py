@@ -2,6 +2,7 @@
 
 import asyncio
 
+from e2e.release import USUAL
 from e2e.sleepers import KINDS, Sleeper
 from support.cluster import eventually, kubectl, ready_pods
 from support.side_by_side import side_by_side
@@ -47,17 +48,17 @@ async def test_a_missing_crd_or_right_gets_one_line_and_the_pod_recovers_once_it
     release = uninstalled
     await kubectl(cluster, "delete", "crd", str(AUTOSCALERS), "--ignore-not-found", check=True)
 
-    await release.apply(replicas=1, crds={"install": False}, rbac={"create": False})
+    await release.apply(**USUAL, replicas=1, crds={"install": False}, rbac={"create": False})
     pod = await release.only_pod()
     (line,) = (await release.until_logged(pod, "is not installed")).splitlines()
     assert str(AUTOSCALERS) in line
     assert "crds.install=true" in line
 
-    await release.apply(replicas=1, rbac={"create": False})
+    await release.apply(**USUAL, replicas=1, rbac={"create": False})
     _, line = (await release.until_logged(pod, "missing the right")).splitlines()
     assert f"list {AUTOSCALERS}" in line
     assert "grant" in line
 
-    await release.apply(replicas=1)
+    await release.apply(**USUAL, replicas=1)
     assert await release.leader() == pod
     assert await release.restarts() == {pod: 0}

@@ -31,8 +31,10 @@ class Crowd:
         """`own` maps a fixture's name to a function that makes it as an async context manager. Others are shared."""
 
         def belongs(item):
-            has_its_own = hasattr(item.module, "crowd") and item.path != request.path
-            return hasattr(item.function, "scenario") and item.path.is_relative_to(request.path) and not has_its_own
+            has_its_own = hasattr(item.module, "crowd") and item.path != request.node.path
+            return (
+                hasattr(item.function, "scenario") and item.path.is_relative_to(request.node.path) and not has_its_own
+            )
 
         self._scenarios = [item.function.scenario for item in request.session.items if belongs(item)]
         self._own = own

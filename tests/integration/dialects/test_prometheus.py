@@ -1,6 +1,7 @@
 """The prometheus source, against a real Prometheus that wants a password."""
 
 import asyncio
+import contextlib
 import os
 import shutil
 
@@ -19,18 +20,12 @@ LOGIN = {"username": "upswell", "password": "open sesame"}
 HASHED_PASSWORD = "$2b$04$5z.cbsQDC9fV4hE3TAviAOde81tkSQGQNVq0OJks.iJJ4CXumEPsG"
 
 
-@pytest.fixture(scope="package")
-async def queue():
-    async with serving_pages() as served:
-        served.pages["/metrics"] = 'jobs{queue="a&b"} 10\njobs{queue="c"} 20\n'
-        yield served
-
-
-@pytest.fixture(scope="package")
-async def prometheus(queue, tmp_path_factory):
+@contextlib.asynccontextmanager
+async def running_prometheus(queue, folder):
     if not shutil.which("prometheus"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("prometheus is missing: apt-get install prometheus")
-    folder, address = tmp_path_factory.mktemp("prometheus"), f"127.0.0.1:{free_port()}"
+    queue.pages["/metrics"] = 'jobs{queue="a&b"} 10\njobs{queue="c"} 20\n'
+    address = f"127.0.0.1:{free_port()}"
     job = {"job_name": "queue", "scrape_interval": "1s", "static_configs": [{"targets": [queue.address]}]}
     (folder / "config.yaml").write_text(yaml.safe_dump({"scrape_configs": [job]}))
     (folder / "web.yaml").write_text(yaml.safe_dump({"basic_auth_users": {LOGIN["username"]: HASHED_PASSWORD}}))
@@ -66,14 +61,14 @@ async def add_secret(tenant, name, labels):
 
 
 @side_by_side
-async def test_one_number_wakes_a_target_and_anything_else_holds_it(tenant, prometheus):
+async def test_one_number_wakes_a_target_and_anything_else_holds_it(tenant, tmp_path_factory):
     await add_secret(tenant, "login", {CONSENT_LABEL: "true"})
     await add_secret(tenant, "other", {})
     await add_secret(tenant, "ungranted", {CONSENT_LABEL: "true"})
 
-    async def autoscale(name, replicas, query, secret="login", endpoint=prometheus):
+    async def autoscale(name, replicas, query, secret="login", suffix=""):
         await tenant.deploy(name, replicas=replicas)
-        source = prometheus_source(endpoint, query, secretRef=secret and {"name": secret})
+        source = prometheus_source(prometheus + suffix, query, secretRef=secret and {"name": secret})
         await tenant.autoscale(source, name=name, minReplicas=0)
 
     async def wakes(name, query, count):
@@ -87,20 +82,21 @@ async def test_one_number_wakes_a_target_and_anything_else_holds_it(tenant, prom
         assert not any(text in message for text in ("a&b", LOGIN["password"], "parse error"))
         assert await tenant.replicas(name) == 1
 
-    await asyncio.gather(
-        wakes("sum", "sum(\n  jobs\n)", 3),
-        wakes("scalar", 'scalar(jobs{queue="a&b"}) + 10', 2),
-        holds("several", "TooManySeries", "gives 2 series; aggregate", "jobs"),
-        holds("empty", "NoMatchingSeries", "is empty", "sum(nothing)"),
-        holds("nan", "InvalidValue", "NaN", "sum(jobs) * 0 / 0"),
-        holds("range", "InvalidValue", "rate()", "jobs[1m]"),
-        holds("broken", "QueryFailed", "not valid PromQL", "sum("),
-        holds("prefix", "QueryFailed", "prefix", endpoint=prometheus + "rope"),
-        holds("anonymous", "QueryFailed", "secretRef", secret=None),
-        holds("unlabelled", "NoCredentials", CONSENT_LABEL, secret="other"),
-        holds("ungranted", "NoCredentials", "secrets.namespaces", secret="ungranted"),
-    )
+    async with serving_pages() as queue, running_prometheus(queue, tmp_path_factory.mktemp("prometheus")) as prometheus:
+        await asyncio.gather(
+            wakes("sum", "sum(\n  jobs\n)", 3),
+            wakes("scalar", 'scalar(jobs{queue="a&b"}) + 10', 2),
+            holds("several", "TooManySeries", "gives 2 series; aggregate", "jobs"),
+            holds("empty", "NoMatchingSeries", "is empty", "sum(nothing)"),
+            holds("nan", "InvalidValue", "NaN", "sum(jobs) * 0 / 0"),
+            holds("range", "InvalidValue", "rate()", "jobs[1m]"),
+            holds("broken", "QueryFailed", "not valid PromQL", "sum("),
+            holds("prefix", "QueryFailed", "prefix", suffix="rope"),
+            holds("anonymous", "QueryFailed", "secretRef", secret=None),
+            holds("unlabelled", "NoCredentials", CONSENT_LABEL, secret="other"),
+            holds("ungranted", "NoCredentials", "secrets.namespaces", secret="ungranted"),
+        )
 
-    label = {"metadata": {"labels": {CONSENT_LABEL: "true"}}}
-    await tenant.kube.patch(SECRETS.path(tenant.namespace, "other"), label)
-    await tenant.reaches(3, "unlabelled")
+        label = {"metadata": {"labels": {CONSENT_LABEL: "true"}}}
+        await tenant.kube.patch(SECRETS.path(tenant.namespace, "other"), label)
+        await tenant.reaches(3, "unlabelled")
