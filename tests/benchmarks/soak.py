@@ -35,7 +35,9 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         Path(options.logs or scratch).mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="soak-", dir=options.logs or scratch)).resolve()
-        report = asyncio.run(run(plans.SHORT if options.short else timed, options.seed, folder))
+        # Before the baseline: the probe's objects go in 1 s, and the start's idle connections in 15 s.
+        rounds, calm_seconds = (plans.SHORT, 1) if options.short else (timed, 20)
+        report = asyncio.run(run(rounds, options.seed, folder, calm_seconds=calm_seconds))
     print(json.dumps(report))
     sys.exit(1 if report["violations"] else 0)
 

@@ -8,9 +8,8 @@ SHORT = (
     {kinds.stall_watches: 6, kinds.hang_metrics: 2, kinds.step_clock: 1},
     {kinds.inject_429s: 5, kinds.inject_500s: 5, kinds.cut_watches: 4},
     {kinds.compact_etcd: 4},
-    {kinds.restart_api_server: 0},
     {kinds.freeze_leader_until_replaced: 0},
-    {kinds.kill_leader: 0},
+    {kinds.restart_api_server: 0, kinds.kill_leader: 0},
 )
 _OF_THE_LEADER = kinds.kill_leader, kinds.freeze_leader, kinds.freeze_leader_until_replaced
 KINDS = (*(kind for faults in SHORT for kind in faults), kinds.freeze_leader)

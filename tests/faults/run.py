@@ -17,10 +17,10 @@ from support.cluster import eventually
 from upswell.kube.resources import ENDPOINT_SLICES, PODS
 
 
-async def run(rounds, seed, folder):
+async def run(rounds, seed, folder, *, calm_seconds):
     """Logs go to `folder`. It goes on after a violation, so that one run shows them all."""
     async with Rig(folder) as rig, Tenant(rig.kube).serving() as tenant:
-        return await _Run(rig, tenant, seed).through(rounds)
+        return await _Run(rig, tenant, seed).through(rounds, calm_seconds)
 
 
 class _Run:
@@ -32,12 +32,13 @@ class _Run:
         self._slowest = 0
         self._usage = {}
 
-    async def through(self, rounds):
+    async def through(self, rounds, calm_seconds):
         _say("started")
         tasks = [asyncio.create_task(self._watch_the_room())]
         try:
             await self._residents.move_in()
             await self._probe("the start")
+            await asyncio.sleep(calm_seconds)
             baseline = await self._take_baseline()
             tasks += (activities := self._churn.start())
             await eventually(lambda: self._churn.answers["200"], PATIENCE)
@@ -97,7 +98,6 @@ class _Run:
     async def _take_baseline(self):
         """Tasks and sockets come and go with each scrape, so this is the most of a few looks."""
         await self._rig.leader()
-        await asyncio.sleep(1)  # The probe's objects go.
         looks = []
         for _ in range(8):
             looks.append(await self._rig.veteran.usage())

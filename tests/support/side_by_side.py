@@ -20,6 +20,12 @@ def side_by_side(scenario):
     return test
 
 
+def lengthy(scenario):
+    """Under `side_by_side`: it starts first, so that it does not end long after the others."""
+    scenario.is_lengthy = True
+    return scenario
+
+
 def reorder(items, folder, key):
     """Sorts the tests of one folder among themselves."""
     ours = iter(sorted((item for item in items if item.path.is_relative_to(folder)), key=key))
@@ -37,6 +43,7 @@ class Crowd:
             )
 
         self._scenarios = [item.function.scenario for item in request.session.items if belongs(item)]
+        self._scenarios.sort(key=lambda scenario: not hasattr(scenario, "is_lengthy"))
         self._own = own
         names = {name for scenario in self._scenarios for name in inspect.signature(scenario).parameters}
         self._shared = {name: request.getfixturevalue(name) for name in sorted(names - own.keys())}

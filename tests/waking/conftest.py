@@ -1,10 +1,7 @@
-import asyncio
-import contextlib
 import os
 
 import pytest
 
-from support.cluster import fresh_namespace
 from support.side_by_side import Crowd
 from upswell.kube.client import KubeClient
 from upswell.sandbox.real_nodes.bare_install import BareInstall
@@ -12,9 +9,7 @@ from upswell.sandbox.real_nodes.cluster import RealCluster
 from upswell.sandbox.real_nodes.network import CONTROL_PLANE_ADDRESS
 from upswell.sandbox.real_nodes.requirements import require_real_nodes
 from upswell.sandbox.support import SandboxError
-from waking.sleeper import Tenant
-
-_STARTING = asyncio.Lock()
+from waking.sleeper import own_tenant
 
 
 @pytest.fixture(scope="package")
@@ -30,19 +25,6 @@ async def rig():
     ):
         yield install
         assert not any("Traceback" in process.log_text() for process in install.activators)
-
-
-@contextlib.asynccontextmanager
-async def own_tenant(rig):
-    async with _STARTING:
-        await rig.start_operator()
-    start = len(rig.log)
-    async with fresh_namespace(rig.kube) as namespace:
-        try:
-            yield Tenant(rig, namespace)
-        finally:
-            print(log := rig.log[start:])
-    assert "Traceback" not in log
 
 
 @pytest.fixture

@@ -7,12 +7,13 @@ import aiohttp
 import psutil
 
 from support import scaling
-from support.cluster import deployment, eventually
+from support.cluster import deployment, eventually, fresh_namespace
 from support.specs import activator_source, pod_source
 from upswell.control.waking.slices import MANAGED_BY, SERVICE_NAME, US
 from upswell.kube.resources import DEPLOYMENTS, ENDPOINT_SLICES, PODS, SERVICES, Resource
 from upswell.sandbox.real_nodes.images import BUSYBOX
 
+_STARTING = asyncio.Lock()
 GATE = "nc -l -p 8002 -e true"
 """Holds a pod or a request back until the test knocks, where a sleep could end too soon."""
 LOADING = {"name": "load", "image": BUSYBOX, "command": GATE.split()}
@@ -44,6 +45,12 @@ def workload(name="web", replicas=1, version="v1", start="", container=None, vol
         "readinessProbe": {"httpGet": {"path": "/health", "port": "http"}, "periodSeconds": 1},
         **(container or {}),
     }
+    return body
+
+
+def pausing(name, seconds, **pod_spec):
+    body = workload(name, container={"lifecycle": {"preStop": {"sleep": {"seconds": seconds}}}}, **pod_spec)
+    body["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] = seconds + 1
     return body
 
 
@@ -195,6 +202,19 @@ class Tenant(scaling.Tenant):
         pods = await self.pods_are(lambda pods: len(pods) == count and all(map(is_ordinary, pods.values())), name)
         assert await self.replicas(name) == count
         return pods
+
+
+@contextlib.asynccontextmanager
+async def own_tenant(rig):
+    async with _STARTING:
+        await rig.start_operator()
+    start = len(rig.log)
+    async with fresh_namespace(rig.kube) as namespace:
+        try:
+            yield Tenant(rig, namespace)
+        finally:
+            print(log := rig.log[start:])
+    assert "Traceback" not in log
 
 
 @contextlib.contextmanager

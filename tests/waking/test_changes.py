@@ -4,7 +4,7 @@ import asyncio
 import json
 
 from support.cluster import eventually, kubectl, ready_pods
-from support.side_by_side import side_by_side
+from support.side_by_side import lengthy, side_by_side
 from upswell.kube.resources import DEPLOYMENTS, ENDPOINT_SLICES, SERVICES, STATEFUL_SETS, Resource
 from waking.sleeper import LOADING, owner, workload
 
@@ -125,6 +125,7 @@ async def test_a_stateful_sets_last_pod_finishes_its_request(tenant):
 
 
 @side_by_side
+@lengthy
 async def test_a_gitops_tool_is_left_in_peace_and_named_if_it_resets_the_replicas(tenant, rig):
     async def apply(body):
         flags = "--server-side", "--field-manager=argocd-controller", "-n", tenant.namespace, "-f", "-"
@@ -146,3 +147,11 @@ async def test_a_gitops_tool_is_left_in_peace_and_named_if_it_resets_the_replica
     condition = await tenant.condition("AbleToScale", "OtherWriter", "web")
     assert condition["message"].startswith("argocd-controller keeps setting Deployment/web back to 1")
     await tenant.until(lambda status: "keeps waking it" in status["activation"]["message"], "web")
+
+
+@side_by_side
+async def test_raising_the_minimum_wakes_a_sleeper(tenant):
+    await tenant.sleeper()
+    await tenant.edit("web", minReplicas=2)
+    await ready_pods(tenant.kube, tenant.namespace, "web", 2, timeout=60)
+    assert await tenant.work()

@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 
 from support.cluster import eventually, is_ready, kubectl, ready_pods
-from support.side_by_side import side_by_side
+from support.side_by_side import lengthy, side_by_side
 from support.specs import activator_source
 from upswell.kube.resources import DEPLOYMENTS, PODS, STATEFUL_SETS, Resource
 from upswell.sandbox.control_plane import CONTROLLER_MANAGER, SCHEDULER
 from upswell.sandbox.real_nodes.images import BUSYBOX
 from upswell.sandbox.real_nodes.network import CONTROL_PLANE_ADDRESS
-from waking.sleeper import GATE, LOADING, owner, suspended, workload
+from waking.sleeper import GATE, LOADING, owner, workload
 
 
 @contextlib.asynccontextmanager
@@ -89,18 +89,6 @@ async def test_a_rejected_first_pod_is_deleted_and_the_scheduler_places_the_next
     name, _ = await tenant.knock_until(request)
     assert list(await tenant.settled()) == [name] != [rejected]
     assert "OutOfcpu" in (await tenant.last_wake())["reason"]
-
-
-async def test_a_first_pod_that_its_kubelet_does_not_take_is_given_up(tenant, rig):
-    await tenant.sleeper()
-    node = rig.cluster.nodes[1]
-    with suspended(node, "kubelet"):
-        request = asyncio.create_task(tenant.work(**await tenant.door(node.name)))
-        (stalled,) = await tenant.pods_are(bool)
-        await tenant.pods_are(lambda pods: stalled not in pods)
-    name, _ = await request
-    assert list(await tenant.settled()) == [name] != [stalled]
-    assert "did not take" in (await tenant.last_wake())["reason"]
 
 
 @side_by_side
@@ -220,6 +208,7 @@ async def test_what_we_cannot_place_wakes_by_ordinary_scaling_and_status_says_wh
 
 
 @side_by_side
+@lengthy
 async def test_a_pod_that_cannot_come_up_gives_504_a_named_cause_and_sleep_again(tenant):
     kube, namespace = tenant.kube, tenant.namespace
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}

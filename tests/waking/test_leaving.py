@@ -5,14 +5,22 @@ import json
 import subprocess
 import sys
 
-from support.cluster import eventually, operator_process, ready_pods
-from support.side_by_side import side_by_side
+import pytest
+
+from support.cluster import eventually, operator_process
+from support.outage import Outage
+from support.side_by_side import Crowd, side_by_side
 from support.specs import activator_source
 from upswell.kube.resources import DEPLOYMENTS
 from upswell.link.messages import SERVER_NAME
 from upswell.sandbox.credentials import self_signed
 from upswell.sandbox.processes import free_port
-from waking.sleeper import workload
+from waking.sleeper import own_tenant, workload
+
+
+@pytest.fixture(scope="module")
+def crowd(request, rig):
+    return Crowd(request, outage=Outage(rig.kill_operator, rig.start_operator).place, tenant=lambda: own_tenant(rig))
 
 
 async def slice_is_gone(tenant, name):
@@ -22,30 +30,30 @@ async def slice_is_gone(tenant, name):
     await eventually(is_gone, 60)
 
 
-async def test_deleting_the_autoscaler_at_zero_restores_a_replica_even_if_the_operator_was_down(tenant, rig):
+@side_by_side
+async def test_deleting_the_autoscaler_at_zero_restores_a_replica_even_if_the_operator_was_down(outage, tenant):
     await asyncio.gather(*(tenant.sleeper(name, selector=True) for name in ("seen", "missed", "edited")))
     await tenant.delete("seen")
     await tenant.edit("edited", activation=None)
     assert await tenant.work(name="seen")
-    await rig.kill_operator()
-    await tenant.delete("missed")
-    await rig.start_operator()
+    async with outage():
+        await tenant.delete("missed")
     for name in "seen", "missed", "edited":
         await slice_is_gone(tenant, name)
         assert await tenant.replicas(name) == 1
         assert await tenant.work(name=name)
 
 
-async def test_a_new_leader_keeps_the_ports_and_lets_sleepers_sleep(tenant, rig):
+@side_by_side
+async def test_a_new_leader_keeps_the_ports_and_lets_sleepers_sleep(outage, tenant):
     await asyncio.gather(tenant.sleeper("kept", selector=True), tenant.sleeper("slip"))
 
     async def ports(*names):
         return [(await tenant.slice(name))["ports"][0]["port"] for name in names]
 
     before = await ports("kept", "slip")
-    await rig.kill_operator()
-    await tenant.edit("slip", metricsSources=[activator_source(target=True)])
-    await rig.start_operator()
+    async with outage():
+        await tenant.edit("slip", metricsSources=[activator_source(target=True)])
     await tenant.sleeper("new")
     await tenant.condition("ValidSpec", "InvalidSpec", "slip")
 
@@ -56,12 +64,13 @@ async def test_a_new_leader_keeps_the_ports_and_lets_sleepers_sleep(tenant, rig)
     assert all(await asyncio.gather(tenant.work(name="kept"), tenant.work(name="slip")))
 
 
-async def test_without_the_operator_warm_traffic_flows(tenant, rig):
+@side_by_side
+async def test_without_the_operator_warm_traffic_flows(outage, tenant):
     await tenant.sleeper()
     served = await tenant.work()
     await tenant.settled()
-    await rig.kill_operator()
-    assert await asyncio.gather(*(tenant.work() for _ in range(20))) == [served] * 20
+    async with outage():
+        assert await asyncio.gather(*(tenant.work() for _ in range(20))) == [served] * 20
 
 
 async def test_a_sleeper_gets_a_replica_where_activation_is_off(tenant, rig, tmp_path):
@@ -79,23 +88,25 @@ async def test_a_sleeper_gets_a_replica_where_activation_is_off(tenant, rig, tmp
 
 
 @side_by_side
-async def test_raising_the_minimum_wakes_a_sleeper(tenant):
-    await tenant.sleeper()
-    await tenant.edit("web", minReplicas=2)
-    await ready_pods(tenant.kube, tenant.namespace, "web", 2, timeout=60)
-    assert await tenant.work()
-
-
-async def test_the_sweep_wakes_everything_and_names_the_services_that_lose_their_route(tenant, rig):
+async def test_the_sweep_wakes_everything_and_names_the_services_that_lose_their_route(outage, tenant, rig):
     await asyncio.gather(tenant.sleeper("direct", selector=True), tenant.sleeper("proxied"))
-    await rig.kill_operator()
-    command = [sys.executable, "-m", "upswell", "sweep", "--kubeconfig", rig.cluster.kubeconfig, "-n", tenant.namespace]
-    report = json.loads(await asyncio.to_thread(subprocess.check_output, [*command, "-o", "json"]))
-    both = [f"{tenant.namespace}/{name}" for name in ("direct", "proxied")]
-    assert {name: sorted(entries) for name, entries in report.items()} == {
-        "woken": both,
-        "notReady": [],
-        "removed": both,
-        "withoutRoute": both[1:],
-    }
-    await eventually(lambda: tenant.answers("/cgi-bin/work", "direct"))
+    async with outage():
+        command = [
+            sys.executable,
+            "-m",
+            "upswell",
+            "sweep",
+            "--kubeconfig",
+            rig.cluster.kubeconfig,
+            "-n",
+            tenant.namespace,
+        ]
+        report = json.loads(await asyncio.to_thread(subprocess.check_output, [*command, "-o", "json"]))
+        both = [f"{tenant.namespace}/{name}" for name in ("direct", "proxied")]
+        assert {name: sorted(entries) for name, entries in report.items()} == {
+            "woken": both,
+            "notReady": [],
+            "removed": both,
+            "withoutRoute": both[1:],
+        }
+        await eventually(lambda: tenant.answers("/cgi-bin/work", "direct"))

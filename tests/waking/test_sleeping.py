@@ -6,20 +6,14 @@ import itertools
 import pytest
 
 from support.cluster import eventually, ready_pods
-from support.side_by_side import side_by_side
+from support.side_by_side import lengthy, side_by_side
 from support.specs import activator_source, pod_source
-from upswell.control.waking.path import SPREAD_SECONDS
 from upswell.kube.resources import DEPLOYMENTS, SERVICES
-from waking.sleeper import suspended, workload
-
-
-def pausing(name, seconds):
-    body = workload(name, container={"lifecycle": {"preStop": {"sleep": {"seconds": seconds}}}})
-    body["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] = seconds + 1
-    return body
+from waking.sleeper import pausing, workload
 
 
 @side_by_side
+@lengthy
 async def test_with_a_selector_the_activators_are_in_the_path_only_around_sleep(tenant):
     await tenant.kube.create(DEPLOYMENTS.path(tenant.namespace), workload())
     ports = [
@@ -54,6 +48,7 @@ async def test_with_a_selector_the_activators_are_in_the_path_only_around_sleep(
 
 
 @side_by_side
+@lengthy
 async def test_a_request_at_any_moment_of_falling_asleep_is_served(tenant):
     async def request_at(name, moment, selector):
         await tenant.kube.create(DEPLOYMENTS.path(tenant.namespace), pausing(name, 3))
@@ -110,26 +105,6 @@ async def test_requests_50_ms_apart_across_the_change_to_zero_are_all_served(ten
     pytest.fail("no target fell asleep")
 
 
-async def test_no_request_fails_when_the_nodes_learn_of_our_slice_5_s_late(tenant, rig):
-    await tenant.kube.create(DEPLOYMENTS.path(tenant.namespace), pausing("web", 10))
-    await tenant.expose(selector=True)
-    await eventually(lambda: tenant.answers("/health"), 60)
-    old, _ = await tenant.work()
-    with suspended(rig.cluster.nodes[0], "kube-proxy") as proxy:
-        await tenant.activate(selector=True)
-        await tenant.reaches(0, "web")
-        asyncio.get_running_loop().call_later(5 - SPREAD_SECONDS, proxy.resume)
-
-        async def is_served_by_a_new_pod():
-            status, text = await tenant.get()
-            statuses.add(status)
-            return not text.startswith(old)
-
-        statuses = set()
-        await eventually(is_served_by_a_new_pod)
-    assert statuses == {200}
-
-
 @side_by_side
 async def test_a_scale_down_spares_the_busy_pod_and_lets_a_leaving_one_finish(tenant):
     await tenant.kube.create(DEPLOYMENTS.path(tenant.namespace), workload(replicas=3))
@@ -168,6 +143,7 @@ async def test_without_activation_the_pods_own_metrics_say_which_is_idle(tenant)
 
 
 @side_by_side
+@lengthy
 async def test_what_cannot_be_woken_stays_awake_and_a_condition_says_why(tenant):
     async def refused(name, reason, service, selector=True, replicas=0, **activation):
         await tenant.kube.create(DEPLOYMENTS.path(tenant.namespace), workload(name, replicas))

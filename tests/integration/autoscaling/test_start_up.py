@@ -12,17 +12,26 @@ import sys
 import pytest
 
 from support.cluster import eventually, fresh_namespace, kubectl, operator_process
+from support.outage import Outage
+from support.pages import serving_pages
 from support.relay import Relay
 from support.scaling import Tenant
+from support.side_by_side import Crowd, side_by_side
 from upswell.kube.client import KubeClient
 from upswell.kube.resources import CRDS
-from upswell.sandbox.cluster import Sandbox
+from upswell.sandbox.cluster import API_SERVER, Sandbox
 
 
 @pytest.fixture(scope="module")
 async def cluster():
     async with Sandbox(nodes=1) as sandbox:
         yield sandbox
+
+
+@pytest.fixture(scope="module")
+def crowd(request, cluster):
+    outage = Outage(lambda: cluster.stop(API_SERVER), lambda: cluster.start(API_SERVER))
+    return Crowd(request, outage=outage.place, endpoint=serving_pages)
 
 
 async def refusal(*flags, command="operator"):
@@ -52,7 +61,8 @@ async def test_a_missing_right(cluster, tmp_path):
     assert "missing the right to list podautoscalers.autoscaling.upswell.dev cluster-wide" in line
 
 
-async def test_what_happened_while_the_watch_was_down_is_caught_up(cluster, endpoint):
+@side_by_side
+async def test_what_happened_while_the_watch_was_down_is_caught_up(outage, cluster, endpoint):
     flags = "--allow-local-endpoints", "--no-placement", "--no-leader-election"
     async with (
         await KubeClient.connect(cluster.kubeconfig) as kube,
@@ -76,9 +86,8 @@ async def test_what_happened_while_the_watch_was_down_is_caught_up(cluster, endp
         await tenant.autoscale(endpoint.source("/replaced"), name="replaced", observeWindowSeconds=600)
         await tenant.edit("kept", maxReplicas=50)
         # A new API server process has no history, so the operator cannot replay what it missed.
-        await cluster.stop("kube-apiserver")
-        await cluster.start("kube-apiserver")
-        assert (await operator.get("/healthz"))[0] == 200
+        async with outage():
+            assert (await operator.get("/healthz"))[0] == 200
         relay.mend()
 
         await eventually(lambda: "/gone was deleted" in operator.log, 60)
@@ -89,22 +98,25 @@ async def test_what_happened_while_the_watch_was_down_is_caught_up(cluster, endp
         assert "Traceback" not in operator.log
 
 
-async def test_a_rotated_token_is_picked_up_by_our_client_and_by_kopf(cluster, tmp_path):
+@side_by_side
+async def test_a_rotated_token_is_picked_up_by_our_client_and_by_kopf(outage, cluster, tmp_path_factory):
+    kubeconfig = tmp_path_factory.mktemp("rotated") / "config"
+
     async def issue(account):
         await kubectl(cluster, "create", "serviceaccount", account, check=True)
         binding = "clusterrolebinding", account, "--clusterrole=cluster-admin", f"--serviceaccount=default:{account}"
         await kubectl(cluster, "create", *binding, check=True)
         token = (await kubectl(cluster, "create", "token", account, check=True)).stdout.strip()
-        cluster.control_plane.credentials.write_kubeconfig(tmp_path / "config", kube.server, token)
+        cluster.control_plane.credentials.write_kubeconfig(kubeconfig, kube.server, token)
 
     async with await KubeClient.connect(cluster.kubeconfig) as kube:
         await issue("old")
-        async with operator_process(tmp_path / "config", "--no-placement", "--no-leader-election") as operator:
+        async with operator_process(kubeconfig, "--no-placement", "--no-leader-election", "-n", "default") as operator:
             await issue("new")
             await kubectl(cluster, "delete", "serviceaccount", "old", check=True)
             # This ends every open watch, and the server's memory of the old token.
-            await cluster.stop("kube-apiserver")
-            await cluster.start("kube-apiserver")
+            async with outage():
+                pass
             tenant = Tenant(kube, "default")
             await tenant.autoscale()
             await tenant.condition("Ready", "TargetNotFound", timeout=60)
@@ -122,5 +134,5 @@ async def test_a_missing_crd_and_an_unreachable_api_server(cluster):
     assert "is not installed; install the Helm chart" in await refusal("--kubeconfig", cluster.kubeconfig)
     assert "has no PodAutoscaler CRD" in await refusal("chat", "--kubeconfig", cluster.kubeconfig, command="explain")
 
-    await cluster.stop("kube-apiserver")
+    await cluster.stop(API_SERVER)
     assert "Connection refused; check that the API server is up" in await refusal("--kubeconfig", cluster.kubeconfig)

@@ -30,8 +30,7 @@ async def populate(kube, pairs):
         await pair.finish(kube)
 
 
-async def our_verdicts(kube, pairs):
-    bodies = {kind: await listed(kube, resource) for kind, resource in RESOURCES.items()}
+def our_verdicts(bodies, pairs):
     cluster, pods = model(**bodies), {body["metadata"]["name"]: body for body in bodies["pods"]}
     return {pair.name: choose(examine(cluster, pods[pair.name])).verdict for pair in pairs}
 
@@ -54,8 +53,9 @@ async def test_we_accept_nothing_that_it_refuses_and_nearly_all_that_it_accepts(
         await KubeClient.connect(sandbox.kubeconfig) as kube,
     ):
         await populate(kube, pairs)
-        ours = await our_verdicts(kube, pairs)
+        before = {kind: await listed(kube, resource) for kind, resource in RESOURCES.items()}
         await sandbox.start(SCHEDULER, "--kube-api-qps=5000", "--kube-api-burst=5000")
+        ours = our_verdicts(before, pairs)
         refusals = await its_verdicts(kube, pairs)
 
     unsafe = [
