@@ -7,7 +7,7 @@ from support.cluster import eventually
 
 
 class Outage:
-    """One stop and one start for all the tests of a crowd. Each says with `async with outage():` what it does between."""
+    """One stop and one start for all the tests of a crowd. Each does its part in `async with outage():`."""
 
     def __init__(self, stop, start):
         self._stop, self._start = stop, start
