@@ -14,12 +14,12 @@ from e2e.audit import Audit
 from e2e.divisions import Division
 from e2e.image import build_image, prepare_base
 from e2e.release import NAMESPACE, RESTRICTED, USUAL, Release
-from support.cluster import fresh_namespace
+from support.cluster import UNTHROTTLED, fresh_namespace
 from support.helm import Helm
 from support.side_by_side import Crowd, reorder
 from upswell.kube.client import KubeClient
 from upswell.kube.resources import NAMESPACES
-from upswell.sandbox.control_plane import API_SERVER
+from upswell.sandbox.control_plane import API_SERVER, CONTROLLER_MANAGER
 from upswell.sandbox.folders import scratch_folder
 from upswell.sandbox.real_nodes.cluster import RealCluster
 from upswell.sandbox.real_nodes.node import load_image
@@ -82,7 +82,7 @@ def audit(tmp_path_factory):
 @pytest.fixture(scope="package")
 async def cluster(audit, image):
     before = machine.settings(), machine.control_groups()
-    async with RealCluster(flags={API_SERVER: audit.flags}) as cluster:
+    async with RealCluster(flags={API_SERVER: audit.flags, CONTROLLER_MANAGER: UNTHROTTLED}) as cluster:
         await load_image(cluster.nodes, await image)
         yield cluster
         for node in cluster.nodes:

@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 
 from e2e.workloads import example, http_session, status_of
-from support.cluster import eventually
+from support.cluster import eventually, until_observed
 from upswell.kube.resources import AUTOSCALERS, DEPLOYMENTS, SERVICES
 from upswell.sandbox.real_nodes.network import CONTROL_PLANE_ADDRESS
 
@@ -38,6 +38,7 @@ class Sleeper:
             for kind, it in RESOURCES.items()
         }
         self.url = f"http://{made['Service']['spec']['clusterIP']}:8000"
+        await until_observed(self._kube, DEPLOYMENTS.path(self._namespace, self.name))
         await self.until_asleep()
         async with http_session(self._cluster) as session:
             await eventually(lambda: status_of(session, f"{self.url}/health"))

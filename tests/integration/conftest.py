@@ -6,9 +6,9 @@ uses none of these fixtures. Such tests run first, so two clusters never run at 
 
 import pytest
 
-from support.cluster import fresh_namespace
+from support.cluster import UNTHROTTLED, fresh_namespace
 from upswell.kube.client import KubeClient
-from upswell.sandbox.cluster import Sandbox
+from upswell.sandbox.cluster import CONTROLLER_MANAGER, Sandbox
 
 
 @pytest.hookimpl(trylast=True)
@@ -19,7 +19,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 async def shared_sandbox():
     """Apart from `cluster`, so that a module that has its own fixture of that name is still put first."""
-    async with Sandbox(nodes=2) as sandbox:
+    async with Sandbox(nodes=2, flags={CONTROLLER_MANAGER: UNTHROTTLED}) as sandbox:
         yield sandbox
 
 

@@ -21,6 +21,8 @@ from upswell.kube.resources import (
 from upswell.sandbox.operator_process import run_operator
 from upswell.sandbox.stand_in_pod import ANNOTATION_PREFIX
 
+UNTHROTTLED = ("--kube-api-qps=500", "--kube-api-burst=500")
+"""For a controller manager that many tests share."""
 SERVICE_ACCOUNTS = Resource("v1", "serviceaccounts")
 
 
@@ -91,6 +93,16 @@ async def ready_pods(kube, namespace, app, count, timeout=30):
 
     await eventually(enough_are_ready, timeout)
     return ready
+
+
+async def until_observed(kube, path):
+    """Until its controller has acted on the object as it stands. A Deployment then has its ReplicaSet."""
+
+    async def is_observed():
+        body = await kube.get(path)
+        return body["status"]["observedGeneration"] == body["metadata"]["generation"]
+
+    await eventually(is_observed, 60)
 
 
 async def annotate(kube, pod, annotations):

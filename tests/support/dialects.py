@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import dataclass
 
-from support.cluster import deployment, eventually, fresh_namespace, kubectl, operator_process, ready_pods
+from support.cluster import UNTHROTTLED, deployment, eventually, fresh_namespace, kubectl, operator_process, ready_pods
 from support.helm import CHART, Helm
 from support.metrics_apis import MetricsApis, metrics_apis
 from support.scaling import Tenant
@@ -41,7 +41,7 @@ class Installation:
 
 @contextlib.asynccontextmanager
 async def installation(folder):
-    flags = {CONTROLLER_MANAGER: ["--horizontal-pod-autoscaler-sync-period=1s"]}
+    flags = {CONTROLLER_MANAGER: ["--horizontal-pod-autoscaler-sync-period=1s", *UNTHROTTLED]}
     async with Sandbox(flags=flags) as cluster, await KubeClient.connect(cluster.kubeconfig) as kube:
         helm = await Helm.create(folder, cluster.kubeconfig)
         await helm.run("install", "upswell", CHART, "--take-ownership", "--force-conflicts", values=VALUES)

@@ -2,8 +2,10 @@ import os
 
 import pytest
 
+from support.cluster import UNTHROTTLED
 from support.side_by_side import Crowd
 from upswell.kube.client import KubeClient
+from upswell.sandbox.control_plane import CONTROLLER_MANAGER
 from upswell.sandbox.real_nodes.bare_install import BareInstall
 from upswell.sandbox.real_nodes.cluster import RealCluster
 from upswell.sandbox.real_nodes.network import CONTROL_PLANE_ADDRESS
@@ -19,7 +21,7 @@ async def rig():
     except SandboxError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
     async with (
-        RealCluster() as cluster,
+        RealCluster(flags={CONTROLLER_MANAGER: UNTHROTTLED}) as cluster,
         await KubeClient.connect(cluster.kubeconfig) as kube,
         BareInstall(cluster, kube, f"--listen={CONTROL_PLANE_ADDRESS}:8080") as install,
     ):

@@ -7,7 +7,7 @@ import aiohttp
 import psutil
 
 from support import scaling
-from support.cluster import deployment, eventually, fresh_namespace
+from support.cluster import deployment, eventually, fresh_namespace, until_observed
 from support.specs import activator_source, pod_source
 from upswell.control.waking.slices import MANAGED_BY, SERVICE_NAME, US
 from upswell.kube.resources import DEPLOYMENTS, ENDPOINT_SLICES, PODS, SERVICES, Resource
@@ -77,6 +77,7 @@ class Tenant(scaling.Tenant):
         await self.kube.create(resource.path(self.namespace), body or workload(name, replicas=0))
         await self.expose(name, selector)
         await self.activate(name, selector, **{"idleAfter": "1h", "ignorePaths": ["/health"], **activation})
+        await until_observed(self.kube, resource.path(self.namespace, name))
         await self.asleep(name)
 
     async def asleep(self, name="web"):

@@ -25,10 +25,12 @@ async def hpas_are(tenant, *names):
 async def test_an_hpa_scales_is_mirrored_and_mended_and_goes_when_the_strategy_changes(installed, tenant, apis):
     (pod,) = await tenant.deploy(page="load 0\n")
     apis.set_custom(tenant.namespace, "load", 0)
-    apis.set_custom(tenant.namespace, "load", 1.5, pod=pod["metadata"]["name"])
     body = autoscaler(api_source("custom", target=0.5), scalingStrategy="HPA", maxReplicas=5)
     body["metadata"]["labels"] = {"team": "search", "app.kubernetes.io/instance": "tracked"}
     created = await tenant.apply(body)
+    # The controller runs every second here, and could otherwise have forgotten the first count before we look.
+    await tenant.until(lambda status: status["load"] == "0/0.5")
+    apis.set_custom(tenant.namespace, "load", 1.5, pod=pod["metadata"]["name"])
 
     status = await tenant.until(lambda status: (status["actualScale"], status["load"]) == (3, "0.5/0.5"))
     assert (status["desiredScale"], conditions(status)["Ready"]["status"]) == (3, "True")
