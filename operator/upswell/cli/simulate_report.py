@@ -24,6 +24,8 @@ from upswell.simulation.tuning import Search, Trial
 
 _FIXED = "Fixed"
 _LONG_HOURS = 6
+_SHORT_SECONDS = 100
+"""A day of seconds that are read as milliseconds is shorter than this."""
 _HEADINGS = ("STRATEGY", "LATE", "WAIT P50", "WAIT P99", "MEAN PODS", "PEAK", "POD-SECONDS", "CHANGES", "SETTING")
 
 
@@ -83,6 +85,8 @@ class Study:
                 yield f"the simulation has no model of {source.target_metric}, and reads it as {Gauge.UNFINISHED.value}"
         if self._pods.initial > self._spec.max_replicas:
             yield f"--initial is above maxReplicas, so the first decision goes down to {self._spec.max_replicas}"
+        if (span := self._trace.span) < _SHORT_SECONDS:
+            yield f"the trace spans only {span:.3g} s; check its unit, since JSON Lines times are read as milliseconds"
         if self._spec.paused:
             yield "the autoscaler is paused; the simulation shows what it would do if it were not"
         if self._spec.schedules and self._trace.began_at < 1e9:

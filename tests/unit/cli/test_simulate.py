@@ -84,6 +84,13 @@ def test_a_metric_without_a_model_gets_a_warning(simulate):
     assert "no model of temperature" in simulate(manifests=[autoscaler(pod_source("temperature"))]).stderr
 
 
+def test_seconds_that_are_read_as_milliseconds_get_a_warning(simulate, tmp_path):
+    assert "spans only" not in simulate().stderr
+    lines = (json.dumps({"timestamp": second, "duration": 2}) for second in range(0, 3601, 60))
+    (tmp_path / "trace.csv").write_text("\n".join(lines))
+    assert "spans only 3.6 s" in simulate().stderr
+
+
 def test_one_of_several_autoscalers_is_chosen_by_name(simulate):
     both = [KPA, autoscaler(name="other", scalingStrategy="APA")]
     assert "has chat, other; choose one with --name" in simulate(manifests=both, code=1).stderr

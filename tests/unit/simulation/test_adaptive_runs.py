@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from support.traces import even_trace, in_flight
+from upswell.scaling.adaptive import tuned
 from upswell.simulation.generated import poisson_trace
 from upswell.simulation.run import Operator, Pods, run, simulate
 
@@ -70,9 +71,14 @@ def test_a_lone_spike_is_not_paid_for_for_long():
     assert replicas[700] <= 5
 
 
-def test_it_orders_ahead_of_a_rising_load():
-    trace = poisson_trace(5 + np.arange(1200) / 60, 4, seed=1)
-    assert simulate(in_flight(), trace, Pods(startup=120, initial=9)).late_fraction <= 0.05
+def test_ordering_ahead_of_a_rising_load_leaves_fewer_late(monkeypatch):
+    def late():
+        traces = (poisson_trace(5 + np.arange(1200) / 60, 4, seed=seed) for seed in range(6))
+        return np.mean([simulate(in_flight(), trace, Pods(startup=120, initial=9)).late_fraction for trace in traces])
+
+    ahead = late()
+    monkeypatch.setattr(tuned, "TREND_CAUTION", 0)
+    assert ahead < 0.7 * late()
 
 
 @pytest.mark.parametrize("duration", [0.5, 6, 30])
