@@ -150,8 +150,8 @@ def crowd(request, divisions):
 
 @pytest.fixture
 async def last(divisions):
-    """A turn for a test after which the cluster is of little use."""
-    async with divisions["cycling"].turn() as turn:
+    """A turn for a test that restarts the API server, which then refuses everyone until it has read the roles."""
+    async with divisions["cycling"].turn(may_be_refused=True) as turn:
         yield turn
 
 

@@ -27,11 +27,11 @@ class Division:
         await self.release.apply(watchNamespaces=self._unused, **USUAL, **values)
 
     @contextlib.asynccontextmanager
-    async def turn(self):
+    async def turn(self, *, may_be_refused=False):
         async with self._lock:
             namespace = self._unused.pop()
             try:
-                async with self.release.in_good_order(self._audit):
+                async with self.release.in_good_order(None if may_be_refused else self._audit):
                     yield Turn(self.release, namespace)
             finally:
                 await empty_namespace(self._kube, namespace)

@@ -48,14 +48,14 @@ class Release:
 
     @contextlib.asynccontextmanager
     async def in_good_order(self, audit):
-        """It must get through this with no right lacking and no traceback."""
+        """It must get through this with no traceback and, given an audit, with no right lacking."""
         await self.leader()
         started = time.time()
         try:
             yield
         finally:
             logs = await self.print_logs()
-        assert not audit.refusals(self.name, started)
+        assert not (audit and audit.refusals(self.name, started))
         assert "Traceback" not in logs
 
     async def pods(self, *components):

@@ -7,6 +7,7 @@ from support.traces import even_trace, in_flight
 from upswell.scaling.adaptive import tuned
 from upswell.simulation.generated import poisson_trace
 from upswell.simulation.run import Operator, Pods, run, simulate
+from upswell.simulation.trace import Trace
 
 
 class Watched(Operator):
@@ -139,3 +140,20 @@ def test_it_orders_for_long_requests_before_they_have_piled_up():
     # A minute after the step, the load has made under two thirds of its way from 60 slots to 240.
     trace = poisson_trace(np.where(np.arange(700) < 600, 1, 4), 60, seed=1)
     assert simulate(in_flight(), trace, Pods(startup=30, initial=20)).replicas[630] >= 50
+
+
+def steady_with_a_batch(size, *, at, duration, seconds):
+    times = np.append(np.arange(0, seconds, 5), np.full(size, at + 0.5))
+    return Trace.of(times, np.full(len(times), duration))
+
+
+def test_a_batch_is_not_read_as_a_rate():
+    trace = steady_with_a_batch(100, at=700, duration=20, seconds=900)
+    assert simulate(in_flight(), trace, Pods(startup=30, initial=2)).replicas.max() <= 2 * 26  # 26 hold it all.
+
+
+def test_slow_pods_are_not_given_up_while_their_start_up_time_is_unknown():
+    trace = steady_with_a_batch(100, at=200, duration=2, seconds=400)
+    replicas = run(Operator(in_flight(), Pods(startup=None)), trace, Pods(startup=120)).replicas
+    assert replicas[205] > 10
+    assert replicas[205:240].min() >= replicas[205]

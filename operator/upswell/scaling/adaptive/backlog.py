@@ -7,6 +7,8 @@ from upswell.scaling.adaptive.replay import Replay
 
 _STANDING_SECONDS = 15
 _LEAST_OVERDUE_SECONDS = 30
+_UNKNOWN_OVERDUE_SECONDS = 600
+"""While no pod has shown its start-up time, which for a model server may be minutes."""
 
 
 class Backlog:
@@ -20,12 +22,13 @@ class Backlog:
         self._late_seconds, self._late_load = 0, 0.0
         """For how long the queue has been late, and the mean offered load of that time."""
 
-    def observe(self, demand: Demand, *, ready: int, is_short: bool, startup: float) -> None:
+    def observe(self, demand: Demand, *, ready: int, is_short: bool, startup: float | None) -> None:
         if not demand.is_late or is_short or demand.waiting < self._standing[1]:
             self._standing = demand.seconds, demand.waiting
         self._short_seconds = (self._short_seconds + 1) * (is_short and ready <= self._ready)
         self._ready = ready
-        self.pods_are_overdue = self._short_seconds > max(2 * startup, _LEAST_OVERDUE_SECONDS)
+        patience = _UNKNOWN_OVERDUE_SECONDS if startup is None else max(2 * startup, _LEAST_OVERDUE_SECONDS)
+        self.pods_are_overdue = self._short_seconds > patience
         self._late_seconds = (self._late_seconds + 1) * demand.is_late
         self._late_load += (demand.offered - self._late_load) / max(1, self._late_seconds)
 

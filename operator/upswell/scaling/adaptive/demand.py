@@ -41,7 +41,9 @@ class Demand:
     @property
     def coming(self) -> float:
         """The load that the present arrivals will come to. After a rise, `offered` takes a service time to show it."""
-        load = self._arrival_rate * self.service_seconds
+        # A batch that came all at once is no rate, and will never be more than itself.
+        most = self.running + self.waiting + min(self.arrived, self.arrived_before) * self.service_seconds
+        load = min(self._arrival_rate * self.service_seconds, most)
         return max(0, load - tuned.ARRIVAL_DEVIATIONS * math.sqrt(load)) * self.certainty
 
     @property

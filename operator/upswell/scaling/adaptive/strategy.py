@@ -135,7 +135,7 @@ class Adaptive:
         is_short = ready < self._needed
         self._capacity.observe(demand, ready=ready, target=target, goal=goal, startup=startup, is_short=is_short)
         self._replay.advance(demand, ready=ready, pod_slots=self._capacity.pod_slots(target), startup=startup)
-        self._backlog.observe(demand, ready=ready, is_short=is_short, startup=startup)
+        self._backlog.observe(demand, ready=ready, is_short=is_short, startup=self._startup)
         self._bursts.observe(demand, self._replay.present)
         self._trend.observe(demand, present=self._replay.present, recent=self._replay.recent, startup=startup)
 
