@@ -59,7 +59,11 @@ class Audit:
 
     def refusals(self, account, since):
         """For want of a right. A namespace that is being deleted answers 403 too."""
-        return [call for call in self.calls(since) if call.unauthorized and call.account in (account, f"{account}-activator")]
+        return [
+            call
+            for call in self.calls(since)
+            if call.unauthorized and call.account in (account, f"{account}-activator")
+        ]
 
 
 def _call(event):

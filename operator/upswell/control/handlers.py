@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from datetime import UTC, datetime, timedelta
 from typing import Any, cast
 
@@ -92,12 +92,14 @@ async def keep_kopf_running(
     settings: kopf.OperatorSettings,
     namespaces: tuple[str, ...],
     *,
+    resources: tuple[Resource, ...],
     reclaim_signals: Callable[[], None],
     before_restart: Callable[[], Awaitable[None]],
 ) -> None:
     """kopf gives up on a lasting API fault. It is started again here, and the windows outlive that.
 
     kopf.operator() would cancel every task in the process on its way out, so we hold its tasks ourselves.
+    `resources` are those that `handlers` watch, and no other kopf of this process does.
     """
     while True:
         tasks = await kopf.spawn_tasks(
@@ -107,9 +109,21 @@ async def keep_kopf_running(
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            for task in tasks:
-                task.cancel()
-            results = await asyncio.gather(*tasks, return_exceptions=True)
+            results = await _end(tasks)
+            await _end(_watchers_of(resources))
         log.debug("kopf stopped and will start again: %r", [it for it in results if isinstance(it, Exception)])
         await asyncio.sleep(_RESTART_PAUSE)
         await before_restart()
+
+
+def _watchers_of(resources: tuple[Resource, ...]) -> list[asyncio.Task[Any]]:
+    """When one of kopf's watchers fails, it leaves the others running, and only their names lead to them."""
+    versions = ((it.plural, it.api_version.rpartition("/")[2], it.group) for it in resources)
+    names = tuple(f"watcher for {'.'.join(filter(None, parts))}@" for parts in versions)
+    return [task for task in asyncio.all_tasks() if task.get_name().startswith(names)]
+
+
+async def _end(tasks: Collection[asyncio.Task[Any]]) -> list[Any]:
+    for task in tasks:
+        task.cancel()
+    return await asyncio.gather(*tasks, return_exceptions=True)

@@ -23,7 +23,7 @@ from upswell.kube.client import KubeClient
 from upswell.kube.credentials import Credentials
 from upswell.kube.errors import CredentialsError, KubeError
 from upswell.kube.lease import Election, Leadership
-from upswell.kube.resources import AIBRIX_AUTOSCALERS, AUTOSCALERS
+from upswell.kube.resources import AIBRIX_AUTOSCALERS, AUTOSCALERS, PODS
 from upswell.kube.watches import Watches
 
 log = logging.getLogger(__name__)
@@ -138,6 +138,7 @@ class _Operator:
             self._handlers,
             self._settings,
             self._options.namespaces,
+            resources=(AUTOSCALERS, PODS),
             reclaim_signals=self._claim_signals,
             before_restart=self._pass_preflight,
         )
@@ -149,6 +150,7 @@ class _Operator:
             handlers.new_registry(self._unfenced.credentials, self._autoscaling.registry, AIBRIX_AUTOSCALERS),
             handlers.new_settings(),
             self._options.namespaces,
+            resources=(AIBRIX_AUTOSCALERS,),
             reclaim_signals=self._claim_signals,
             before_restart=self._await_aibrix_crd,
         )

@@ -1,0 +1,47 @@
+import asyncio
+
+import kopf
+
+from support.cluster import eventually
+from support.relay import Relay, failure
+from upswell.control import handlers
+from upswell.kube.client import KubeClient
+from upswell.kube.resources import AUTOSCALERS, PODS
+
+
+async def test_a_watcher_that_fails_takes_the_others_with_it(cluster, namespace, monkeypatch):
+    # This process's signals are pytest's.
+    monkeypatch.setattr(asyncio.get_running_loop(), "add_signal_handler", lambda *_: None)
+    monkeypatch.setattr(handlers, "_RESTART_PAUSE", 0)
+    settings, watched, restarted = handlers.new_settings(), [], asyncio.Event()
+    settings.networking.error_backoffs = ()
+
+    def watchers():
+        return [task for task in asyncio.all_tasks() if task.get_name().startswith("watcher for")]
+
+    async def refuse_one_kind_once_the_other_is_watched(request, _):
+        if request.path.endswith(f"/{failing.plural}"):
+            await eventually(lambda: watched)
+            return failure(500)
+        watched.extend([request.path] * ("watch" in request.query))
+        return None
+
+    async def stay_stopped():
+        restarted.set()
+        await asyncio.Event().wait()
+
+    async with Relay(cluster).running() as relay, await KubeClient.connect(relay.kubeconfig) as client:
+        relay.intercept = refuse_one_kind_once_the_other_is_watched
+        registry = handlers.new_registry(client.credentials, None, AUTOSCALERS)
+        kopf.on.event("v1", "pods", registry=registry)(lambda **_: None)
+        options = {"resources": (AUTOSCALERS, PODS), "reclaim_signals": lambda: None, "before_restart": stay_stopped}
+        for failing in AUTOSCALERS, PODS:  # noqa: B007
+            watched.clear()
+            restarted.clear()
+            running = asyncio.create_task(handlers.keep_kopf_running(registry, settings, (namespace,), **options))
+            try:
+                await eventually(restarted.is_set)
+                assert watched
+                assert watchers() == []
+            finally:
+                running.cancel()
