@@ -56,7 +56,15 @@ async def test_containers_multiply_under_load_and_go_away_again(cluster, kube, h
     await eventually(lambda: running_servers(cluster, pods) <= 1, 120, interval=1)
     await ready_pods(kube, namespace, "chat", 1)
 
-    load = json.loads((await kubectl(cluster, "logs", "-n", namespace, "job/chat-load", check=True)).stdout)
+    async def report_of_the_load():
+        """The Job may have had a failed pod first, and `kubectl logs job/` could choose that one."""
+        done = {"labelSelector": "job-name=chat-load", "fieldSelector": "status.phase=Succeeded"}
+        pod = (await kube.get(PODS.path(namespace), done))["items"][0]["metadata"]["name"]
+        log = (await kubectl(cluster, "logs", "-n", namespace, pod, check=True)).stdout
+        assert (report := re.search(r"^\{.*", log, re.M)), log
+        return json.loads(report[0])
+
+    load = await eventually(report_of_the_load, interval=0.5)
     assert load["served"] > 100
     assert load["failures"].keys() <= {"cannot connect"}  # The load starts before the first pod is ready.
 

@@ -171,6 +171,9 @@ class ListWatch:
                     self._caught_up_at = min(max(self._caught_up_at, now + _REPLAY_GAP), opened + _GRACE_SECONDS)
                 kind, body = event["type"], event["object"]
                 if kind == "ERROR":
+                    if body.get("code") != 429:
+                        # It may never get past this version: one just before a compaction gets a 500, and no 410.
+                        self._version, self._awaits_list = None, True
                     raise ApiError(body.get("code", 500), body.get("reason", ""), body.get("message", "watch failed"))
                 if kind == "DELETED":
                     self._delete(Identity.of(body))

@@ -6,6 +6,7 @@ import os
 import signal
 
 import pytest
+from aiohttp import web
 
 from support.cluster import annotate, eventually, operator_process, ready_pods
 from support.pages import serving_pages
@@ -119,6 +120,30 @@ async def test_after_a_cut_one_short_watch_confirms_the_view_of_a_quiet_kind(clu
             await eventually(lambda: watch.problem)
             relay.mend()
             await eventually(lambda: lengths[-2:] == ["1", "15"])
+        finally:
+            watching.cancel()
+
+
+@side_by_side
+async def test_a_version_that_the_server_cannot_get_past_is_left_by_a_new_list(cluster, tenant):
+    stuck, seen = [], []
+
+    async def fail_at_the_first_version(request, _):
+        if "watch" in request.query:
+            stuck.append(request.query["resourceVersion"])
+            if stuck[-1] == stuck[0]:
+                return web.Response(text=json.dumps({"type": "ERROR", "object": {"code": 500}}) + "\n")
+        return None
+
+    async with Relay(cluster).running() as relay, await KubeClient.connect(relay.kubeconfig) as client:
+        relay.intercept = fail_at_the_first_version
+        watch = ListWatch(client, PODS, namespace=tenant.namespace)
+        watch.subscribe(seen.append, lambda _: None)
+        watching = asyncio.create_task(watch.run())
+        try:
+            await eventually(lambda: stuck)
+            await tenant.deploy()
+            await eventually(lambda: seen and watch.current())
         finally:
             watching.cancel()
 
