@@ -53,22 +53,6 @@ async def test_after_a_clean_stop_another_acts_within_3_s(cluster, kube, audit, 
 
 
 @side_by_side
-async def test_after_a_kill_another_acts_within_20_s(cluster, kube, audit, owner):
-    release, namespace = owner
-    async with under_load(cluster, kube, audit, namespace) as chat:
-        holder, process = await release.holder(), await release.process(await release.leader())
-
-        killed_at = time.time()
-        process.kill()
-        await chat.ask_for_another_pod()
-        scaling = await next_scaling(audit, chat, killed_at)
-
-        print(f"fail-over after a kill: {scaling.time - killed_at:.2f} s")
-        assert await release.holder() != holder
-        assert scaling.time - killed_at < 20
-
-
-@side_by_side
 async def test_a_frozen_leader_starts_no_write_when_it_resumes(cluster, kube, audit, owner):
     release, namespace = owner
     async with under_load(cluster, kube, audit, namespace) as chat:
@@ -120,3 +104,20 @@ async def test_an_upgrade_renews_the_pods_and_the_crd_and_changes_no_count(
         assert "newer" in (await kube.get(CRDS.path(name=str(AUTOSCALERS))))["spec"]["names"]["shortNames"]
         generation = (await kube.get(DEPLOYMENTS.path(chat.namespace, "chat")))["metadata"]["generation"]
         assert generation == workload["metadata"]["generation"]
+
+
+@side_by_side
+async def test_after_a_kill_another_acts_within_20_s(cluster, kube, audit, owner):
+    """It comes last, when the other releases no longer take the CPU to start."""
+    release, namespace = owner
+    async with under_load(cluster, kube, audit, namespace) as chat:
+        holder, process = await release.holder(), await release.process(await release.leader())
+
+        killed_at = time.time()
+        process.kill()
+        await chat.ask_for_another_pod()
+        scaling = await next_scaling(audit, chat, killed_at)
+
+        print(f"fail-over after a kill: {scaling.time - killed_at:.2f} s")
+        assert await release.holder() != holder
+        assert scaling.time - killed_at < 20

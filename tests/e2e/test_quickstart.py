@@ -61,7 +61,8 @@ async def test_containers_multiply_under_load_and_go_away_again(cluster, kube, h
         done = {"labelSelector": "job-name=chat-load", "fieldSelector": "status.phase=Succeeded"}
         pod = (await kube.get(PODS.path(namespace), done))["items"][0]["metadata"]["name"]
         log = (await kubectl(cluster, "logs", "-n", namespace, pod, check=True)).stdout
-        assert (report := re.search(r"^\{.*", log, re.M)), log
+        report = re.search(r"^\{.*", log, re.M)
+        assert report, log
         return json.loads(report[0])
 
     load = await eventually(report_of_the_load, interval=0.5)
