@@ -31,7 +31,7 @@ class Division:
         async with self._lock:
             namespace = self._unused.pop()
             try:
-                async with self.release.in_good_order(None if may_be_refused else self._audit):
+                async with self.release.in_good_order(self._audit, may_be_refused=may_be_refused):
                     yield Turn(self.release, namespace)
             finally:
                 await empty_namespace(self._kube, namespace)

@@ -47,15 +47,15 @@ class Release:
         await eventually(pods_are_gone, 60)
 
     @contextlib.asynccontextmanager
-    async def in_good_order(self, audit):
-        """It must get through this with no traceback and, given an audit, with no right lacking."""
+    async def in_good_order(self, audit, *, may_be_refused=False):
+        """It must get through this with no traceback and, unless it `may_be_refused`, with no right lacking."""
         await self.leader()
         started = time.time()
         try:
             yield
         finally:
             logs = await self.print_logs()
-        assert not (audit and audit.refusals(self.name, started))
+        assert may_be_refused or not audit.refusals(self.name, started)
         assert "Traceback" not in logs
 
     async def pods(self, *components):
@@ -102,7 +102,7 @@ class Release:
             pods, status = await self.pods("activator"), daemon_set["status"]
             is_current = status["observedGeneration"] == daemon_set["metadata"]["generation"]
             counts = {len(pods), sum(map(is_ready, pods.values())), status["updatedNumberScheduled"]}
-            return is_current and counts == {status["desiredNumberScheduled"]}
+            return is_current and counts == {len(self._cluster.nodes)}
         return True
 
     async def log(self, pod):
