@@ -8,10 +8,10 @@ import yaml
 
 from e2e.release import NAMESPACE
 from e2e.workloads import WINDOW_SECONDS, Chat
-from support.cluster import eventually
+from support.cluster import CRDS, eventually
 from support.helm import CHART
 from support.side_by_side import side_by_side
-from upswell.kube.resources import AUTOSCALERS, CRDS, DEPLOYMENTS, PODS
+from upswell.kube.resources import AUTOSCALERS, DEPLOYMENTS, PODS
 
 
 @contextlib.asynccontextmanager

@@ -21,6 +21,7 @@ from upswell.kube.resources import (
 from upswell.sandbox.operator_process import run_operator
 from upswell.sandbox.stand_in_pod import ANNOTATION_PREFIX
 
+CRDS = Resource("apiextensions.k8s.io/v1", "customresourcedefinitions")
 UNTHROTTLED = ("--kube-api-qps=500", "--kube-api-burst=500")
 """For a controller manager that many tests share."""
 SERVICE_ACCOUNTS = Resource("v1", "serviceaccounts")

@@ -3,14 +3,23 @@
 import contextlib
 from dataclasses import dataclass
 
-from support.cluster import UNTHROTTLED, deployment, eventually, fresh_namespace, kubectl, operator_process, ready_pods
+from support.cluster import (
+    CRDS,
+    UNTHROTTLED,
+    deployment,
+    eventually,
+    fresh_namespace,
+    kubectl,
+    operator_process,
+    ready_pods,
+)
 from support.helm import CHART, Helm
 from support.metrics_apis import MetricsApis, metrics_apis
 from support.scaling import Tenant
 from support.specs import autoscaler
 from upswell.api import aibrix
 from upswell.kube.client import KubeClient
-from upswell.kube.resources import AIBRIX_AUTOSCALERS, CRDS, PODS, Resource
+from upswell.kube.resources import AIBRIX_AUTOSCALERS, PODS, Resource
 from upswell.sandbox.cluster import Sandbox
 from upswell.sandbox.control_plane import CONTROLLER_MANAGER
 from upswell.sandbox.operator_process import Operator

@@ -28,7 +28,6 @@ def version_path(api_version: str) -> str:
 
 AIBRIX_AUTOSCALERS = Resource("autoscaling.aibrix.ai/v1alpha1", "podautoscalers")
 AUTOSCALERS = Resource("autoscaling.upswell.dev/v1alpha1", "podautoscalers")
-CRDS = Resource("apiextensions.k8s.io/v1", "customresourcedefinitions")
 DEPLOYMENTS = Resource("apps/v1", "deployments")
 ENDPOINT_SLICES = Resource("discovery.k8s.io/v1", "endpointslices")
 EVENTS = Resource("v1", "events")

@@ -92,16 +92,6 @@ class Table(Generic[R]):
             del self._records[key]
             self._on_change(old, None)
 
-    def relist(self, bodies: Iterable[Json]) -> None:
-        """Take in a whole list. What it lacks has vanished."""
-        vanished = set(self._records)
-        for body in bodies:
-            self.put(body)
-            vanished.discard(identity(body)[0])
-        for key in vanished:
-            self.remove(key, self._records[key].uid)
-        self.listed = True
-
 
 K = TypeVar("K")
 V = TypeVar("V")

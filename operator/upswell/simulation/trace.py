@@ -34,10 +34,6 @@ class Trace:
     def span(self) -> float:
         return float(self.arrivals[-1])
 
-    def before(self, seconds: float) -> Self:
-        count = int(np.searchsorted(self.arrivals, seconds))
-        return type(self)(self.arrivals[:count], self.durations[:count], self.began_at)
-
     def offered_load(self) -> NDArray[np.float64]:
         """For each second, the mean number of requests that would run if none had to wait."""
         ends = self.arrivals + self.durations

@@ -8,12 +8,12 @@ import sysconfig
 import pytest
 import yaml
 
-from support.cluster import deployment, eventually, kubectl, operator_process
+from support.cluster import CRDS, deployment, eventually, kubectl, operator_process
 from support.helm import ROOT
 from support.scaling import Tenant, conditions
 from support.specs import autoscaler
 from upswell.kube.client import KubeClient
-from upswell.kube.resources import AIBRIX_AUTOSCALERS, CRDS, DEPLOYMENTS, NAMESPACES
+from upswell.kube.resources import AIBRIX_AUTOSCALERS, DEPLOYMENTS, NAMESPACES
 from upswell.sandbox.cluster import CONTROLLER_MANAGER, SCHEDULER, STAND_INS, Sandbox
 
 

@@ -11,14 +11,13 @@ import sys
 
 import pytest
 
-from support.cluster import eventually, fresh_namespace, kubectl, operator_process
+from support.cluster import CRDS, eventually, fresh_namespace, kubectl, operator_process
 from support.outage import Outage
 from support.pages import serving_pages
 from support.relay import Relay
 from support.scaling import Tenant
 from support.side_by_side import Crowd, side_by_side
 from upswell.kube.client import KubeClient
-from upswell.kube.resources import CRDS
 from upswell.sandbox.cluster import API_SERVER, Sandbox
 
 

@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from support.cluster import deployment, eventually, ready_pods
+from support.cluster import CRDS, deployment, eventually, ready_pods
 from support.scaling import conditions
 from support.side_by_side import side_by_side
 from support.specs import pod_source
-from upswell.kube.resources import CRDS, DEPLOYMENTS, HPAS, STATEFUL_SETS, Resource
+from upswell.kube.resources import DEPLOYMENTS, HPAS, STATEFUL_SETS, Resource
 
 pytestmark = pytest.mark.usefixtures("operator")
 

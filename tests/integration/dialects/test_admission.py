@@ -2,13 +2,13 @@
 
 import pytest
 
-from support.cluster import eventually, kubectl
+from support.cluster import CRDS, eventually, kubectl
 from support.dialects import aibrix_autoscaler, minimal_crd
 from support.helm import ROOT
 from support.specs import pod_source
 from upswell.api.manifests import read_manifests
 from upswell.kube.client import ApiError
-from upswell.kube.resources import AIBRIX_AUTOSCALERS, CRDS, Resource
+from upswell.kube.resources import AIBRIX_AUTOSCALERS, Resource
 
 APPLICATIONS = Resource("argoproj.io/v1alpha1", "applications")
 

@@ -2,11 +2,11 @@
 
 import asyncio
 
-from support.cluster import eventually
+from support.cluster import CRDS, eventually
 from support.dialects import aibrix_autoscaler
 from support.scaling import Tenant, conditions
 from support.specs import pod_source
-from upswell.kube.resources import AIBRIX_AUTOSCALERS, CRDS
+from upswell.kube.resources import AIBRIX_AUTOSCALERS
 
 THEIR_CRD = CRDS.path(name=str(AIBRIX_AUTOSCALERS))
 

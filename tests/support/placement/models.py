@@ -23,10 +23,21 @@ def model(**bodies_by_table):
     """For example model(nodes=[...], pods=[...]). Every table counts as listed."""
     cluster = Cluster()
     for table in cluster.tables:
-        table.relist([])
+        relist(table, [])
     for name, bodies in bodies_by_table.items():
-        getattr(cluster, name).relist(map(stored, bodies))
+        relist(getattr(cluster, name), map(stored, bodies))
     return cluster
+
+
+def relist(table, bodies):
+    """Deliver a whole list as a watch does: each object, then a deletion of each that it lacks."""
+    vanished = {record.key: record.uid for record in table}
+    for body in bodies:
+        table.put(body)
+        vanished.pop(identity(body)[0], None)
+    for key, uid in vanished.items():
+        table.remove(key, uid)
+    table.listed = True
 
 
 def delete(table, body):

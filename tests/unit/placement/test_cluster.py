@@ -4,7 +4,7 @@ import logging
 import pytest
 
 from support.placement import objects as o
-from support.placement.models import delete, model, stored, verdict
+from support.placement.models import delete, model, relist, stored, verdict
 from support.placement.objects import node, pod
 from upswell.placement.cluster import RESERVATION_SECONDS, Cluster
 from upswell.placement.infos import NodeInfo, Standing
@@ -51,10 +51,10 @@ def test_a_new_uid_replaces_the_old_and_the_late_deletion_changes_nothing(caplog
 def test_a_relist_removes_what_vanished():
     kept = pod("kept", {"cpu": "1"}, on="n1")
     cluster = model(nodes=[node("n1")], pods=[kept, pod("gone", {"cpu": "2"}, on="n1")])
-    cluster.pods.relist([kept])
+    relist(cluster.pods, [kept])
     assert free_cpu(cluster) == 3
-    cluster.pods.relist([])
-    cluster.nodes.relist([])
+    relist(cluster.pods, [])
+    relist(cluster.nodes, [])
     assert list(cluster.node_infos()) == []
 
 
@@ -106,7 +106,7 @@ def test_deleting_or_replacing_a_pod_frees_its_reservation(reserved):
 def test_a_relist_spares_the_reservation_of_a_pod_that_it_came_too_early_to_see():
     cluster = model(nodes=[node("n1")])
     cluster.reserve(read_pod(stored(pod("created", {"cpu": "3"}))), "n1", now=0)
-    cluster.pods.relist([])
+    relist(cluster.pods, [])
     assert free_cpu(cluster) == 1
 
 
@@ -154,8 +154,8 @@ def test_claims_and_slices_join_their_pod_and_node_whenever_they_arrive(with_dev
     info = with_devices.node_info("n1")
     assert [claim.name for claim in info.pods[0].claims] == ["gpu"]
     assert [each.name for each in info.slices] == ["slice"]
-    with_devices.resource_claims.relist([])
-    with_devices.resource_slices.relist([])
+    relist(with_devices.resource_claims, [])
+    relist(with_devices.resource_slices, [])
     assert (info.pods[0].claims, info.slices) == ((), ())
 
 

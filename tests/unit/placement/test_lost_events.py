@@ -5,7 +5,7 @@ import random
 import pytest
 
 from support.placement import objects as o
-from support.placement.models import delete, model, stored
+from support.placement.models import delete, model, relist, stored
 from upswell.placement.cluster import Cluster
 from upswell.placement.pods import read_pod
 from upswell.placement.records import Index, Table
@@ -92,12 +92,12 @@ def test_a_relist_mends_dropped_repeated_reordered_and_replaced_events(first_see
             if kind == "pods" and rng.random() < 0.2:
                 cluster.reserve(read_pod(body), rng.choice(NAMES), now=0)
         for kind in rng.sample(list(MAKERS), len(MAKERS)):
-            getattr(cluster, kind).relist(truth[kind].values())
+            relist(getattr(cluster, kind), truth[kind].values())
         cluster.expire(now=1000)
 
         fresh = model(**{kind: bodies.values() for kind, bodies in truth.items()})
         assert contents(cluster) == contents(fresh), f"seed {seed}"
 
         for table in cluster.tables:
-            table.relist([])
+            relist(table, [])
         assert contents(cluster) == contents(model()), f"seed {seed} leaks"

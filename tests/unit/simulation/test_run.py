@@ -10,6 +10,11 @@ from upswell.simulation.run import Pods, run, simulate, simulate_fixed
 from upswell.simulation.trace import Trace
 
 
+def before(trace, seconds):
+    early = trace.arrivals < seconds
+    return Trace(trace.arrivals[early], trace.durations[early], trace.began_at)
+
+
 class Script:
     """Asks for the given replicas at the given seconds, and keeps what it was shown."""
 
@@ -77,11 +82,11 @@ def test_offered_load_is_the_work_in_each_second():
 
 @pytest.mark.parametrize("strategy", ["KPA", "APA", "HPA", "Adaptive"])
 def test_cutting_a_trace_short_leaves_the_earlier_decisions_unchanged(strategy):
-    trace, pods = built_in_trace().before(850), Pods(startup=20)
+    trace, pods = before(built_in_trace(), 850), Pods(startup=20)
     whole = simulate(in_flight(strategy), trace, pods).replicas
     for cut in 499, 505, 800:  # Just before a burst, and inside two.
         assert (
-            simulate(in_flight(strategy), trace.before(cut), pods).replicas[: cut + 1].tolist()
+            simulate(in_flight(strategy), before(trace, cut), pods).replicas[: cut + 1].tolist()
             == whole[: cut + 1].tolist()
         )
     assert len(set(whole)) > 2
