@@ -42,6 +42,10 @@ OnUpdate = Callable[[Json], None]
 OnDelete = Callable[[Identity], None]
 
 
+class _BrokenOffError(ApiError):
+    """The API server accepted a watch, and then ended it with an error."""
+
+
 class ListWatch:
     """Keeps no objects, only their names and UIDs: subscribers trim what they get to the fields they use.
 
@@ -98,23 +102,25 @@ class ListWatch:
         """Runs until cancelled."""
         pause = 0.0
         while True:
-            started = time.monotonic()
+            started, version = time.monotonic(), self._version
             try:
-                await (self._list() if self._version is None else self._watch(self._version))
+                await (self._list() if version is None else self._watch(version))
             except KubeError as error:
-                if self._version is not None and time.monotonic() - started > _LONGEST_PAUSE:
+                if version is not None and time.monotonic() - started > _LONGEST_PAUSE:
                     pause = 0.0  # It was no quick refusal, so earlier failures say nothing about this one.
                 pause = self._recover(error) or min(max(0.2, 2 * pause), _LONGEST_PAUSE)
                 await asyncio.sleep(pause * random.uniform(0.7, 1))
             else:
-                pause = 0.0
+                if version is not None:  # A list is no proof of health: every watch may fail, and cost another.
+                    pause = 0.0
                 # A proxy that ends every watch at once must not make us spin.
                 await asyncio.sleep(0 if time.monotonic() - started > 0.05 else 0.05)
 
     def _recover(self, error: KubeError) -> float | None:
         status = error.status if isinstance(error, ApiError) else None
         # 410: our version was compacted away. 504: the server is behind it, as after a restore.
-        if status in (404, 410, 504):
+        # A watch that is broken off may never get past its version: one just before a compaction gets a 500.
+        if status in (404, 410, 504) or (isinstance(error, _BrokenOffError) and status != 429):
             self._version, self._awaits_list = None, True
         if status == 404 and self._optional:
             self._finish_list(set())
@@ -171,10 +177,9 @@ class ListWatch:
                     self._caught_up_at = min(max(self._caught_up_at, now + _REPLAY_GAP), opened + _GRACE_SECONDS)
                 kind, body = event["type"], event["object"]
                 if kind == "ERROR":
-                    if body.get("code") != 429:
-                        # It may never get past this version: one just before a compaction gets a 500, and no 410.
-                        self._version, self._awaits_list = None, True
-                    raise ApiError(body.get("code", 500), body.get("reason", ""), body.get("message", "watch failed"))
+                    raise _BrokenOffError(
+                        body.get("code", 500), body.get("reason", ""), body.get("message", "watch failed")
+                    )
                 if kind == "DELETED":
                     self._delete(Identity.of(body))
                 elif kind != "BOOKMARK":
