@@ -10,6 +10,8 @@ from upswell.http.client import HttpClient
 from upswell.sources.family import Family, Kind, suggestion
 from upswell.sources.reader import NOT_FOUND, MetricReader, NoReadingError, Problem
 
+_CR_ALONE = "its lines end in CR alone, so the page reads as one line; end them with LF"
+
 
 @dataclass(frozen=True, slots=True)
 class Probe:
@@ -27,6 +29,8 @@ def probe_page(page: bytes, selector: MetricSelector) -> Probe:
     try:
         family, parts = reader.find(page)
     except NoReadingError as error:
+        if b"\r" in (text := page.strip()) and b"\n" not in text:
+            raise NoReadingError(error.problem.reason, _CR_ALONE) from None
         hint = suggestion(page, selector.name) if error.problem.reason == NOT_FOUND else ""
         raise NoReadingError(error.problem.reason, error.problem.message + hint) from None
     lines = [

@@ -37,6 +37,17 @@ def test_a_wrong_name_is_a_refusal_and_a_wrong_selector_is_bad_usage():
     assert probe("-", "--metric", "a{b}", page=PAGE).exit_code == 2
 
 
+@pytest.mark.parametrize("page", [f"# a comment\r{PAGE}", f"# a comment\r{PAGE}\n", f"up 1\r{PAGE}"])
+def test_lines_that_end_in_cr_alone_are_named_as_the_cause(page):
+    result = probe("-", "--metric", "num_requests_waiting", page=page.replace(PAGE, PAGE.replace("\n", "\r")).encode())
+    assert (result.exit_code, "lines end in CR alone" in result.stderr) == (1, True)
+
+
+def test_lines_that_end_in_cr_and_lf_are_not_blamed_for_a_wrong_name():
+    for page in PAGE.replace("\n", "\r\n"), PAGE.partition("\n")[0] + "\r\n":
+        assert "did you mean" in probe("-", "--metric", "waiting_requests", page=page.encode()).stderr
+
+
 async def test_a_live_histogram_gives_the_mean_of_what_is_new():
     async with serving_pages() as endpoint:
 
