@@ -89,7 +89,7 @@ def _hint(lines: list[str]) -> str:
     if lines[-1].lstrip().startswith("```"):
         return "; remove the ``` lines around the manifest"
     for number, line in enumerate(lines, start=1):
-        if re.match(r"[ -]*([\w./-]+:)?\xa0", line):
+        if re.match(r"[ -]*+([\w./-]+:)?\xa0", line):
             return f"; line {number} has a no-break space where a plain one belongs"
     return ""
 

@@ -49,13 +49,17 @@ def validate(
 
 def _expand(names: list[str]) -> Iterator[str]:
     for name in names:
-        if name != "-" and os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+        if name != "-" and _is_folder(name):
             entries = sorted(map(str, Path(name).glob("*")))
             yield from (entry for entry in entries if Path(entry).suffix in _SUFFIXES)
-            if folders := [it for it in entries if Path(it).is_dir() and not Path(it).name.startswith(".")]:
+            if folders := [it for it in entries if _is_folder(it) and not Path(it).name.startswith(".")]:
                 typer.echo(printable(f"warning: subfolders are not checked: {', '.join(folders):.500}"), err=True)
         else:
             yield name
+
+
+def _is_folder(name: str) -> bool:
+    return os.path.isdir(name)  # noqa: PTH112 (Path.is_dir raises on a name that is too long, or out of our reach)
 
 
 def _read(file: str) -> list["Manifest"]:

@@ -57,6 +57,7 @@ MISTAKES = {
     "indent with spaces": CLEAN.replace("  maxReplicas", "\tmaxReplicas"),
     "remove the ``` lines": f"```yaml\n{CLEAN}```\n",
     "line 2 has a no-break space": CLEAN.replace("kind: Pod", "kind:\xa0Pod"),
+    "line 2: not valid YAML": "-" * 1_000_000 + "\n: [",
     "not valid YAML": "[" * 100_000,
     "more than 100,000 objects": "&a [*a]",
     r"spec.\x1b[2J: unknown field": f'{CLEAN}  "\\e[2J": 1\n',
@@ -109,6 +110,12 @@ def test_a_subfolder_is_not_passed_over_in_silence(validate, tmp_path):
     (tmp_path / "more").mkdir()
     result = validate(CLEAN.encode(), str(tmp_path))
     assert (result.exit_code, result.stderr) == (0, f"warning: subfolders are not checked: {tmp_path / 'more'}\n")
+
+
+def test_an_entry_that_is_no_manifest_and_cannot_be_examined_does_no_harm(validate, tmp_path):
+    (tmp_path / "link").symlink_to("x" * 300)
+    result = validate(CLEAN.encode(), str(tmp_path))
+    assert (result.exit_code, result.stderr) == (0, "")
 
 
 def test_a_utilization_is_shown_as_a_percentage(validate):
