@@ -5,6 +5,7 @@ import gzip
 import io
 import itertools
 import json
+import re
 import zlib
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -101,6 +102,11 @@ def _place(error: Exception) -> str:
 def _as_exact(number: str) -> str:
     """JSON has no thousands separator, and an exponent keeps 1.234 from being taken for one."""
     return number if "e" in number.lower() else f"{number}e0"
+
+
+def _as_written(cell: str) -> str:
+    """Without the exponent that `_as_exact` adds."""
+    return cell.removesuffix("e0") if re.fullmatch(r"-?\d+\.\d+e0", cell) else cell
 
 
 def _read_table(lines: Iterator[str], header: list[str], columns: Columns, requests: "_Requests") -> None:
@@ -212,4 +218,4 @@ def _cell(cells: Sequence[str], column: Column, read: Callable[[str], Value]) ->
             raise ValueError("is too long")
         return read(text)
     except ValueError as error:
-        raise ValueError(f"{column.name} {shown(text.removesuffix('e0'))} {error}") from None
+        raise ValueError(f"{column.name} {shown(_as_written(text))} {error}") from None

@@ -96,6 +96,8 @@ REFUSED = {
     "a short row": (CLEAN.replace(",100,8", ",100"), "line 3: GeneratedTokens is missing"),
     "a spreadsheet's error": ("time,duration\n#DIV/0!,1\n2,1", "line 2: time '#DIV/0!' is not a time"),
     "NaN": ("time,duration\n1,NaN", "line 2: duration 'NaN' is not a duration"),
+    "text that ends like an exponent": ("time,duration\nnode0,1", "line 2: time 'node0' is not a time"),
+    "a negative JSON fraction": ('{"time_s": 1, "duration": -2.5}', "line 1: duration '-2.5' is negative"),
     "a negative duration": ("time,duration\n1,-2", "line 2: duration '-2' is negative"),
     "an endless request": ("time,duration\n1,1e9", "line 2: the request lasts over a day"),
     "decimal commas among commas": ("time,duration\n1,5,2,5", "line 2: has 4 cells, but the header has 2"),
