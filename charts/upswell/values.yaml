@@ -161,5 +161,6 @@ monitoring:
       grafana_dashboard: "1"
     annotations: {}
 
-# Replaces the name of the Deployment, Service, service account and Lease.
+# Replaces the name of the Deployment, Service, service account and Lease. That is upswell-RELEASE by default, or the
+# release's name if it starts with upswell.
 fullnameOverride: ""

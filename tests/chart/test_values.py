@@ -83,7 +83,7 @@ def test_the_manual_lists_every_value():
 
 def test_every_alert_can_be_disabled_and_is_in_the_manual():
     alerts = re.findall(r"alert: (\w+)", (CHART / "files/alerts.yaml").read_text())
-    manual = (CHART.parents[1] / "docs/install.md").read_text()
+    manual = (CHART.parents[1] / "docs/operating.md").read_text()
 
     assert (
         SCHEMA["properties"]["monitoring"]["properties"]["alerts"]["properties"]["disabled"]["items"]["enum"] == alerts
