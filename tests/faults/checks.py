@@ -25,6 +25,8 @@ class Promise:
 @dataclass(frozen=True)
 class Usage:
     memory_mb: float
+    memory_blocks: int
+    """What Python has in use. Unlike resident memory, it leaves out the gaps between live objects."""
     tasks: int
     api_sockets: int
     other_files: int
@@ -36,7 +38,7 @@ class Usage:
         return cls(*(pick(getattr(usage, field.name) for usage in usages) for field in fields(cls)))
 
 
-SLACK = Usage(memory_mb=32, tasks=0, api_sockets=20, other_files=5, series=0)
+SLACK = Usage(memory_mb=10, memory_blocks=10_000, tasks=0, api_sockets=20, other_files=5, series=0)
 """The allocator keeps some of what a burst took, and so do the pools of idle connections."""
 
 

@@ -90,11 +90,13 @@ class Replica:
     async def usage(self):
         page = (await self._operator.get("/metrics"))[1]
         samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
+        values = {sample.name: sample.value for sample in samples}
         process = psutil.Process(self.process.pid)
         api_sockets = sum(it.raddr[1:] == (self.relay.port,) for it in process.net_connections("tcp4"))
         return Usage(
             memory_mb=round(process.memory_info().rss / 1e6, 1),
-            tasks=next(int(sample.value) for sample in samples if sample.name == "upswell_tasks"),
+            memory_blocks=int(values["upswell_memory_blocks"]),
+            tasks=int(values["upswell_tasks"]),
             api_sockets=api_sockets,
             other_files=process.num_fds() - api_sockets,
             series=sum(not _FIXED_VOCABULARY & sample.labels.keys() for sample in samples),

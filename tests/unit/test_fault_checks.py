@@ -11,7 +11,7 @@ from faults.checks import GPU, Promise, Usage
 from upswell.control.waking.slices import MANAGED_BY, US
 
 PROMISES = {"moving": Promise(2, 5), "steady": Promise(1, 8, needed=4), "sleeper": Promise(0, 2)}
-BASELINE = Usage(memory_mb=100, tasks=50, api_sockets=20, other_files=30, series=200)
+BASELINE = Usage(memory_mb=100, memory_blocks=500_000, tasks=50, api_sockets=20, other_files=30, series=200)
 
 
 def call(resource, by="a", at=0, status=200, verb="update", body=None):
@@ -97,7 +97,7 @@ def test_a_late_or_absent_decision_is_reported():
     ]
 
 
-@pytest.mark.parametrize("name", ["memory_mb", "tasks", "api_sockets", "other_files", "series"])
+@pytest.mark.parametrize("name", ["memory_mb", "memory_blocks", "tasks", "api_sockets", "other_files", "series"])
 def test_growth_past_the_slack_is_reported_unless_one_look_finds_it_gone(name):
     before, slack = getattr(BASELINE, name), getattr(checks.SLACK, name)
     within, beyond = (replace(BASELINE, **{name: before + slack + more}) for more in (0, 1))

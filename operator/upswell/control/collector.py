@@ -1,6 +1,7 @@
 """Prometheus series read from the live autoscalers at each scrape, so that they vanish with their object."""
 
 import asyncio
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -46,6 +47,7 @@ class OperatorCollector(Collector):
             "upswell_leader", "1 on the replica that holds the Lease.", float(self._leadership.held)
         )
         yield GaugeMetricFamily("upswell_tasks", "The asyncio tasks that have not ended.", len(asyncio.all_tasks()))
+        yield GaugeMetricFamily("upswell_memory_blocks", "The blocks that Python has in use.", sys.getallocatedblocks())
         yield self._watch_ages()
         registry = self._autoscaling.registry
         loops = [loop for loop in self._autoscaling.loops.values() if registry.exists(loop.autoscaler)]

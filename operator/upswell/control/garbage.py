@@ -1,12 +1,16 @@
-"""When Python's collector of reference cycles runs."""
+"""When Python's collector of reference cycles runs, and the return of freed memory to the system."""
 
 import asyncio
+import ctypes
 import gc
 import time
 
 _YOUNG_OBJECTS = 50_000
+_NEVER = 2**31 - 1
+_YOUNG_REST = 0.25
 _SHORTEST_REST = 20.0
 _CPU_SHARE = 0.001
+_C_LIBRARY = ctypes.CDLL(None)
 
 
 async def keep_collecting() -> None:
@@ -14,11 +18,21 @@ async def keep_collecting() -> None:
     cycles of deleted autoscalers and closed connections for days.
     """
     # Decoding a burst of events makes many short-lived objects, and the default would collect far too often.
-    gc.set_threshold(_YOUNG_OBJECTS, 10, 10)
+    gc.set_threshold(_YOUNG_OBJECTS, 10, _NEVER)
     gc.freeze()  # What the imports made need not be scanned again.
-    cost = 0.0
+    full_at = time.monotonic() + _SHORTEST_REST
     while True:
-        await asyncio.sleep(max(_SHORTEST_REST, cost / _CPU_SHARE))
-        started = time.thread_time()
-        gc.collect()
-        cost = time.thread_time() - started
+        await asyncio.sleep(_YOUNG_REST)
+        # kopf leaves each event's whole object in a cycle. Python rarely gives back the memory of such a pile.
+        gc.collect(1)
+        if time.monotonic() >= full_at:
+            started = time.thread_time()
+            gc.collect()
+            _return_free_pages()
+            full_at = time.monotonic() + max(_SHORTEST_REST, (time.thread_time() - started) / _CPU_SHARE)
+
+
+def _return_free_pages() -> None:
+    """glibc keeps those that lie below one in use. Other C libraries have no such call."""
+    if trim := getattr(_C_LIBRARY, "malloc_trim", None):
+        trim(0)
