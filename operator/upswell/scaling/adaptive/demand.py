@@ -65,12 +65,12 @@ class Demand:
         self.running, self.waiting = running, unfinished - running
         self.seconds += 1
         # Arrivals that are guessed from a gauge are too noisy to order pods by.
-        counted = 0 if flow.arrived is None and flow.finished is None else arrived
+        counted = arrived if flow.is_counted else 0
         self._arrival_rate += (counted - self._arrival_rate) / max(1, tuned.ARRIVAL_SERVICES * self.service_seconds)
         # One imagined slot at the usual pace keeps the ratio sane when next to nothing runs.
         self.turnover = (finished + 1 / self.service_seconds) / (running + 1)
         self.offered = min((self.offered + arrived) / (1 + self.turnover), unfinished + arrived)
-        if flow.arrived is None and flow.finished is None and not self.waiting:
+        if not (flow.is_counted or self.waiting):
             # With no queue the gauge is the load, and better known than anything estimated from it.
             self.offered += (running - self.offered) / tuned.TRUST_SECONDS
 

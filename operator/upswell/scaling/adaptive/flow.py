@@ -19,6 +19,10 @@ class Flow:
     def unfinished(self) -> float:
         return self.running + self.waiting
 
+    @property
+    def is_counted(self) -> bool:
+        return self.arrived is not None or self.finished is not None
+
     def divided(self, by: int) -> Self:
         if by == 1:
             return self
