@@ -1,7 +1,8 @@
 """When a new status is worth a write.
 
 A change of count or condition is written at once. Figures that merely drift share one small budget, so that
-a thousand autoscalers at rest do not load the API server. They take turns at it, and a change of rule goes first.
+a thousand autoscalers at rest do not load the API server. They take turns at it. Changes of rule have a queue of their
+own, and at most every other turn while figures wait.
 """
 
 import itertools
@@ -33,6 +34,7 @@ class StatusPace:
         # Who waits, in order, and when each last asked.
         self._new_rules: dict[str, float] = {}
         self._new_figures: dict[str, float] = {}
+        self._order = self._new_rules, self._new_figures
 
     def allows(self, uid: str, old: Json, new: Json, *, written_at: float, now: float) -> bool:
         if _essence(old) == _essence(new):
@@ -42,6 +44,7 @@ class StatusPace:
             if queue is None or not self._has_turn(uid, queue, now):
                 return False
             self._budget -= 1
+            self._order = self._new_figures if queue is self._new_rules else self._new_rules, queue
         self._leave(uid)
         return True
 
@@ -68,7 +71,8 @@ class StatusPace:
         for waiting in self._new_rules, self._new_figures:
             while waiting and now - waiting[first := next(iter(waiting))] > _GAVE_UP_AFTER:
                 del waiting[first]
-        return uid in itertools.islice(itertools.chain(self._new_rules, self._new_figures), int(self._budget))
+        in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*self._order)))
+        return uid in itertools.islice(in_turn, int(self._budget))
 
 
 def _essence(status: Json) -> object:

@@ -48,6 +48,13 @@ def test_a_change_of_rule_goes_before_the_figures():
     assert "900" in [uid for _, uid in writes_of_a_thousand(26, status_of)]
 
 
+def test_rules_that_keep_changing_leave_turns_for_the_figures():
+    def status_of(uid, now):
+        return status(150 + now) | ({} if uid == "900" else {"hold": {"reason": f"Rule{now // 4}"}})
+
+    assert sum(uid == "900" for _, uid in writes_of_a_thousand(60, status_of)) >= 2
+
+
 def test_those_that_stop_asking_lose_their_place():
     writes = writes_of_a_thousand(20, lambda uid, now: status(150 if now < 10 or uid == "900" else 100))
     assert "900" in [uid for _, uid in writes]
