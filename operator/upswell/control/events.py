@@ -14,7 +14,7 @@ from upswell.kube.resources import EVENTS
 log = logging.getLogger(__name__)
 
 _MOST_WAITING = 2000
-_MOST_REMEMBERED = 4096
+_REMEMBERED_SECONDS = 60
 _PER_SECOND = 50
 _AT_ONCE = 10
 _LONGEST_MESSAGE = 1024
@@ -41,10 +41,11 @@ class _Event(NamedTuple):
 class _Sent:
     name: str
     count: int
+    forgetting: asyncio.TimerHandle
 
 
 class EventRecorder:
-    """A repeated Event raises the count of the first. Past the limits above, Events are dropped."""
+    """An Event that soon repeats raises the count of the first. Past the limits above, Events are dropped."""
 
     def __init__(self, client: KubeClient) -> None:
         self._client = client
@@ -82,7 +83,7 @@ class EventRecorder:
     async def _send(self, event: _Event) -> None:
         now, namespace = timestamp(time.time()), event.subject.namespace
         if sent := self._sent.get(event):
-            sent.count += 1
+            sent = self._remember(event, sent.name, sent.count + 1)
             try:
                 await self._client.patch(EVENTS.path(namespace, sent.name), {"count": sent.count, "lastTimestamp": now})
                 return
@@ -91,9 +92,15 @@ class EventRecorder:
                     raise
         name = f"{event.subject.name[:200].rstrip('.-')}.{secrets.token_hex(8)}"
         await self._client.create(EVENTS.path(namespace), _body(event, name, now))
-        self._sent[event] = _Sent(name, 1)
-        if len(self._sent) > _MOST_REMEMBERED:
-            del self._sent[next(iter(self._sent))]
+        self._remember(event, name, 1)
+
+    def _remember(self, event: _Event, name: str, count: int) -> _Sent:
+        """Not for long: most Events never repeat, and many outlive their object."""
+        if earlier := self._sent.get(event):
+            earlier.forgetting.cancel()
+        forgetting = asyncio.get_running_loop().call_later(_REMEMBERED_SECONDS, self._sent.pop, event)
+        sent = self._sent[event] = _Sent(name, count, forgetting)
+        return sent
 
 
 def _body(event: _Event, name: str, now: str) -> Json:
