@@ -20,6 +20,8 @@ from upswell.sandbox.imitation import MAX_TOKENS, MODEL
 
 MAX_CONCURRENCY = 1000
 REQUEST_SECONDS = 120
+# A connection that is opened while kube-proxy gives a Service its first pod can go nowhere, retransmissions included.
+CONNECT_SECONDS = 2
 PAUSE_SECONDS = 0.2
 
 
@@ -42,7 +44,8 @@ class Load:
     async def __aenter__(self) -> Self:
         # A new connection for each request lets a Service spread them over pods that came later.
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
-        self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=REQUEST_SECONDS))
+        timeout = aiohttp.ClientTimeout(total=REQUEST_SECONDS, sock_connect=CONNECT_SECONDS)
+        self._session = aiohttp.ClientSession(connector=connector, timeout=timeout)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -95,7 +98,7 @@ class Load:
             async with self._session.post(f"{server}/v1/completions", json=body, allow_redirects=False) as response:
                 await response.read()
                 return None if response.status == 200 else f"HTTP {response.status}", response.status == 503
-        except aiohttp.ClientConnectorError:
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
             return "cannot connect", True
         except (aiohttp.ClientError, TimeoutError) as error:
             return type(error).__name__, False

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import socket
 import subprocess
 import sys
 
@@ -84,6 +85,17 @@ async def test_load_counts_refusals_as_failures(serve):
         await eventually(lambda: load.failures)
 
     assert (load.served, list(load.failures)) == (0, ["HTTP 503"])
+
+
+async def test_load_gives_up_a_connection_that_gets_no_answer(monkeypatch):
+    monkeypatch.setattr("upswell.sandbox.load.CONNECT_SECONDS", 0.05)
+    # Once a listener's backlog is full, Linux drops further SYNs.
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as full, socket.create_connection(full.getsockname()):
+        async with Load(lambda: [f"http://127.0.0.1:{full.getsockname()[1]}"]) as load:
+            load.set_concurrency(1)
+            await eventually(lambda: load.failures)
+
+    assert list(load.failures) == ["cannot connect"]
 
 
 async def test_the_load_program_reports_what_the_server_served(http, serve):
