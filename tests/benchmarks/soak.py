@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import itertools
 import json
 import sys
 import tempfile
@@ -15,10 +14,22 @@ from faults.run import run
 from upswell.sandbox.programs import fetch
 from upswell.sandbox.support import SandboxError
 
+SPELLS = 0.25, 0.75
+"""Shares of the time. The first warms the process up, so that a small leak shows in the second."""
+CALM_SECONDS = 90
+"""Before a look at the memory: idle connections and workers end within a minute, and a full collection follows."""
+
+
+def lasting(seconds, rounds):
+    """The time counts from when the first round is asked for."""
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        yield next(rounds)
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=20, help="no fault begins after this long")
+    parser.add_argument("--minutes", type=float, default=20, help="of faults, not counting the rests")
     parser.add_argument("--seed", type=int, default=1, help="decides the faults, the load and the churn")
     parser.add_argument("--short", action="store_true", help="each kind of fault once, whatever the minutes")
     parser.add_argument("--logs", type=Path, help="keep the logs, and the audit log, in a new folder under this one")
@@ -30,14 +41,13 @@ def main():
         sys.exit(str(error))
     enter_private_network()
 
-    end = time.monotonic() + 60 * options.minutes
-    timed = itertools.takewhile(lambda _: time.monotonic() < end, plans.endless(options.seed))
+    rounds = plans.endless(options.seed)
+    timed = [lasting(60 * options.minutes * share, rounds) for share in SPELLS]
     with tempfile.TemporaryDirectory() as scratch:
         Path(options.logs or scratch).mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="soak-", dir=options.logs or scratch)).resolve()
-        # Before the baseline: the probe's objects go in 1 s, and the start's idle connections in 15 s.
-        rounds, calm_seconds = (plans.SHORT, 1) if options.short else (timed, 20)
-        report = asyncio.run(run(rounds, options.seed, folder, calm_seconds=calm_seconds))
+        spells, calm_seconds = ([plans.SHORT], 1) if options.short else (timed, CALM_SECONDS)
+        report = asyncio.run(run(spells, options.seed, folder, calm_seconds=calm_seconds))
     print(json.dumps(report))
     sys.exit(1 if report["violations"] else 0)
 

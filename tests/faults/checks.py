@@ -1,7 +1,7 @@
 """What must hold through every fault. Each check takes a piece of history, and yields what it violates."""
 
 from collections import Counter
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from upswell.api.autoscaler import KIND
 from upswell.control.waking.slices import is_ours
@@ -39,7 +39,9 @@ class Usage:
 
 
 SLACK = Usage(memory_mb=10, memory_blocks=10_000, tasks=0, api_sockets=20, other_files=5, series=0)
-"""The allocator keeps some of what a burst took, and so do the pools of idle connections."""
+"""Over a process that has done nothing yet. Caches fill, and the allocator keeps some of what a burst took."""
+WARM_SLACK = replace(SLACK, memory_mb=2, memory_blocks=2_000)
+"""Over the same process after its first spell of faults."""
 
 
 def counts(scalings, promises):
@@ -92,11 +94,13 @@ def resumption(after, delays):
             yield f"after {after}, {sign} " + ("never came" if seconds is None else f"took {seconds:.1f} s")
 
 
-def growth(baseline, usage):
-    for field in fields(Usage):
-        before, after, slack = (getattr(it, field.name) for it in (baseline, usage, SLACK))
-        if after > before + slack:
-            yield f"{field.name} went from {before:g} to {after:g}, and stayed there"
+def leaks(rests, usage):
+    """`rests` are the usage at the start, and after each earlier spell."""
+    for baseline, slacks in zip(rests, (SLACK, WARM_SLACK), strict=False):
+        for field in fields(Usage):
+            before, after, slack = (getattr(it, field.name) for it in (baseline, usage, slacks))
+            if after > before + slack:
+                yield f"{field.name} went from {before:g} to {after:g}, and stayed there"
 
 
 def activity(writes):

@@ -28,6 +28,7 @@ class Churn:
         def dice(name):
             return random.Random(f"{self._seed} {name}")
 
+        self.ending.clear()
         activities = [
             *(self._swing(f"swing-{it.lower()}", it, dice(it)) for it in ("KPA", "APA", "Adaptive")),
             self._visit("visitor", dice("visitor")),

@@ -1,7 +1,8 @@
-"""One run: a baseline, rounds of faults under churn, and a return to rest."""
+"""One run: a baseline, then spells of faults under churn, each with a return to rest."""
 
 import asyncio
 import dataclasses
+import itertools
 import random
 import time
 import traceback
@@ -17,10 +18,10 @@ from support.cluster import eventually
 from upswell.kube.resources import ENDPOINT_SLICES, PODS
 
 
-async def run(rounds, seed, folder, *, calm_seconds):
-    """Logs go to `folder`. It goes on after a violation, so that one run shows them all."""
+async def run(spells, seed, folder, *, calm_seconds):
+    """A spell is a series of rounds. Logs go to `folder`. It goes on after a violation, to show them all."""
     async with Rig(folder) as rig, Tenant(rig.kube).serving() as tenant:
-        return await _Run(rig, tenant, seed).through(rounds, calm_seconds)
+        return await _Run(rig, tenant, seed).through(spells, calm_seconds)
 
 
 class _Run:
@@ -30,22 +31,27 @@ class _Run:
         self._struck = Counter()
         self._violations = {}
         self._slowest = 0
-        self._usage = {}
+        self._rounds = itertools.count()
+        self._rests = []
+        """The veteran's usage at the start, and after each spell."""
 
-    async def through(self, rounds, calm_seconds):
+    async def through(self, spells, calm_seconds):
         _say("started")
         tasks = [asyncio.create_task(self._watch_the_room())]
         try:
             await self._residents.move_in()
             await self._probe("the start")
             await asyncio.sleep(calm_seconds)
-            baseline = await self._take_baseline()
-            tasks += (activities := self._churn.start())
-            await eventually(lambda: self._churn.answers["200"], PATIENCE)
-            for number, faults in enumerate(rounds):
-                await self._round(number, faults)
-            await self._come_to_rest(activities)
-            await self._compare_with(baseline)
+            await self._take_baseline()
+            for rounds in spells:
+                tasks += (activities := self._churn.start())
+                await eventually(lambda: self._churn.answers["200"], PATIENCE)
+                for faults in rounds:
+                    await self._round(next(self._rounds), faults)
+                await self._come_to_rest(activities)
+                await self._put_the_veteran_in_the_lead()
+                await asyncio.sleep(calm_seconds)
+                await self._look_for_leaks()
         except Exception:
             self._note([f"the run broke off: {traceback.format_exc()}"])
         finally:
@@ -102,8 +108,7 @@ class _Run:
         for _ in range(8):
             looks.append(await self._rig.veteran.usage())
             await asyncio.sleep(0.13)
-        self._usage["baseline"] = Usage.across(max, looks)
-        return self._usage["baseline"]
+        self._rests.append(Usage.across(max, looks))
 
     async def _come_to_rest(self, activities):
         _say("coming to rest")
@@ -117,20 +122,24 @@ class _Run:
         self._note(left)
         self._note(f"{task.get_coro().__name__} never ended" for task in stuck)
 
-    async def _compare_with(self, baseline):
-        """The veteran led when the baseline was taken, so it must lead now."""
+    async def _put_the_veteran_in_the_lead(self):
+        """As it was when the baseline was taken."""
         rig = self._rig
         if await rig.leader() is not rig.veteran:
             rig.junior.killed = True
             await rig.junior.process.stop(grace=10)
             await rig.leader()
             await self._probe("a clean hand-over")
-        looks, deadline = [await rig.veteran.usage()], time.monotonic() + PATIENCE
-        while any(checks.growth(baseline, Usage.across(min, looks))) and time.monotonic() < deadline:
+
+    async def _look_for_leaks(self):
+        veteran, deadline = self._rig.veteran, time.monotonic() + PATIENCE
+        least = await veteran.usage()
+        while any(checks.leaks(self._rests, least)) and time.monotonic() < deadline:
             await asyncio.sleep(0.37)
-            looks.append(await rig.veteran.usage())
-        self._usage["end"] = Usage.across(min, looks)
-        self._note(checks.growth(baseline, self._usage["end"]))
+            least = Usage.across(min, [least, await veteran.usage()])
+        self._note(checks.leaks(self._rests, least))
+        self._rests.append(least)
+        _say(f"  at rest, {veteran.name} has {least}")
 
     def _report(self):
         rig = self._rig
@@ -147,7 +156,7 @@ class _Run:
             "seed": self._seed,
             "kinds": dict(self._struck),
             "slowest_resumption_s": round(self._slowest, 1),
-            **{name: dataclasses.asdict(usage) for name, usage in self._usage.items()},
+            "at_rest": [dataclasses.asdict(usage) for usage in self._rests],
             "writes": dict(Counter(call.resource for call in writes if 200 <= call.status < 300)),
             "answers": dict(self._churn.answers),
         }

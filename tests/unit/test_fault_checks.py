@@ -101,10 +101,16 @@ def test_a_late_or_absent_decision_is_reported():
 def test_growth_past_the_slack_is_reported_unless_one_look_finds_it_gone(name):
     before, slack = getattr(BASELINE, name), getattr(checks.SLACK, name)
     within, beyond = (replace(BASELINE, **{name: before + slack + more}) for more in (0, 1))
-    assert list(checks.growth(BASELINE, beyond)) == [
+    assert list(checks.leaks([BASELINE], beyond)) == [
         f"{name} went from {before} to {before + slack + 1}, and stayed there"
     ]
-    assert not list(checks.growth(BASELINE, Usage.across(min, [beyond, within, beyond])))
+    assert not list(checks.leaks([BASELINE], Usage.across(min, [beyond, within, beyond])))
+
+
+def test_a_warm_process_may_keep_less_than_a_new_one():
+    warm, later = (replace(BASELINE, memory_mb=megabytes) for megabytes in (105, 108))
+    assert not list(checks.leaks([BASELINE], later))
+    assert list(checks.leaks([BASELINE, warm], later)) == ["memory_mb went from 105 to 108, and stayed there"]
 
 
 @pytest.mark.parametrize("line", ["Traceback (most recent call last):", "ERROR Task was destroyed but it is pending!"])
