@@ -15,7 +15,11 @@ NEED_NO_CLUSTER = "activator", "chart", "conformance", "unit"
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """With two workers, one takes every test that needs a cluster, so that two clusters never run at once."""
+    """With two workers, one takes every test that needs a cluster, so that two clusters never run at once.
+
+    It comes to the end-to-end tests late, when the other has built their image and no longer takes a core.
+    """
+    items.sort(key=lambda item: item.path.is_relative_to(TESTS / "e2e"))
     for item in items:
         if item.path.relative_to(TESTS).parts[0] not in NEED_NO_CLUSTER:
             item.add_marker(pytest.mark.xdist_group("cluster"))

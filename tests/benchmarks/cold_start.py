@@ -10,8 +10,8 @@ from statistics import median, quantiles
 
 import aiohttp
 
-from e2e.image import IMAGE, build_image
 from support.cluster import deployment, eventually
+from support.image import IMAGE, build_image
 from upswell.kube.client import KubeClient
 from upswell.kube.resources import DEPLOYMENTS, ENDPOINT_SLICES, PODS, REPLICA_SETS
 from upswell.kube.watch import ListWatch

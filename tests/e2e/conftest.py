@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import inspect
-import os
 import warnings
 from pathlib import Path
 
@@ -12,10 +11,11 @@ import pytest
 from e2e import machine
 from e2e.audit import Audit
 from e2e.divisions import Division
-from e2e.image import build_image, prepare_base
 from e2e.release import NAMESPACE, RESTRICTED, USUAL, Release
 from support.cluster import UNTHROTTLED, fresh_namespace
 from support.helm import Helm
+from support.image import PACKAGES, build_image, prepare_base
+from support.needs import need
 from support.side_by_side import Crowd, reorder
 from upswell.kube.client import KubeClient
 from upswell.kube.resources import NAMESPACES
@@ -24,10 +24,6 @@ from upswell.sandbox.folders import scratch_folder
 from upswell.sandbox.real_nodes.cluster import RealCluster
 from upswell.sandbox.real_nodes.node import load_image
 from upswell.sandbox.real_nodes.requirements import DEBIAN_PACKAGES, require_real_nodes
-from upswell.sandbox.support import SandboxError
-
-TEST_PACKAGES = {"buildah": "buildah", "mmdebstrap": "mmdebstrap", "prometheus": "prometheus"}
-
 
 FOLDER = Path(__file__).parent
 STAGES = "cluster", "installed", "crowd", "last"
@@ -46,15 +42,7 @@ def our_tests(request):
 
 @pytest.fixture(scope="package", autouse=True)
 def machine_can_run_nodes():
-    try:
-        require_real_nodes(DEBIAN_PACKAGES | TEST_PACKAGES)
-    except SandboxError as error:
-        lack = str(error)
-    else:
-        return
-    if os.environ.get("CI"):
-        pytest.fail(lack, pytrace=False)
-    pytest.skip(lack)
+    need(require_real_nodes, DEBIAN_PACKAGES | PACKAGES | {"prometheus": "prometheus"})
 
 
 @pytest.fixture(scope="package", autouse=True)

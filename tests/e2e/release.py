@@ -4,9 +4,9 @@ import contextlib
 import time
 
 from e2e import machine
-from e2e.image import REPOSITORY
 from support.cluster import eventually, is_ready, kubectl
 from support.helm import CHART
+from support.image import REPOSITORY
 from upswell.kube.resources import DEPLOYMENTS, LEASES, PODS, Resource
 
 NAMESPACE = "upswell"

@@ -6,12 +6,12 @@ import re
 
 import yaml
 
-from e2e.image import run
 from e2e.release import NAMESPACE
 from e2e.sleepers import Sleeper
 from e2e.workloads import Chat, create_autoscaler, create_idlers, create_pod_for_upswell, http_session, status_of
 from support.cluster import eventually, ready_pods
 from support.helm import ALL_MONITORING, ROOT, Helm, the
+from support.image import run
 from support.side_by_side import side_by_side
 from upswell.kube.resources import AUTOSCALERS, PODS, SERVICES
 from upswell.sandbox.processes import Process

@@ -5,11 +5,11 @@ import re
 import shlex
 
 from e2e import machine
-from e2e.image import REPOSITORY
 from e2e.release import NAMESPACE, RESTRICTED
 from e2e.workloads import EXAMPLES, example
 from support.cluster import eventually, is_ready, kubectl, ready_pods
 from support.helm import ROOT
+from support.image import REPOSITORY
 from upswell.kube.resources import NAMESPACES, PODS
 
 FIRST_SCREEN = 45

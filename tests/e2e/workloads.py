@@ -3,9 +3,9 @@
 import aiohttp
 import yaml
 
-from e2e.image import IMAGE
 from support.cluster import deployment, eventually, ready_pods
 from support.helm import ROOT, the
+from support.image import IMAGE
 from upswell.kube.resources import AUTOSCALERS, DEPLOYMENTS, PODS, SERVICES
 from upswell.sandbox.load import Load
 from upswell.sandbox.real_nodes.images import BUSYBOX

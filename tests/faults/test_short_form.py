@@ -3,19 +3,14 @@ import os
 import subprocess
 from pathlib import Path
 
-import pytest
-
 from faults.plans import SHORT
 from faults.rig import require_machine
+from support.needs import need
 from upswell.sandbox.processes import python_module, tethered
-from upswell.sandbox.support import SandboxError
 
 
 def test_each_kind_of_fault_once_violates_nothing(tmp_path):
-    try:
-        require_machine()
-    except SandboxError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+    need(require_machine)
     # In a process of its own, since it moves to another network.
     command = tethered(python_module("benchmarks.soak", "--short", "--logs", tmp_path))
     search_path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))

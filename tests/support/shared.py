@@ -6,16 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from support.needs import lack
+
 FOLDER = Path(os.environ.get("UPSWELL_SHARED") or Path(__file__).parents[3] / "shared")
 
 
 def shared_file(name):
     path = FOLDER / name
     if not path.exists():
-        message = f"{path} is missing: point UPSWELL_SHARED at the folder of reference data"
-        if os.environ.get("CI"):
-            pytest.fail(message, pytrace=False)
-        pytest.skip(message, allow_module_level=True)
+        lack(f"{path} is missing: point UPSWELL_SHARED at the folder of reference data")
     return path
 
 

@@ -1,8 +1,7 @@
-import os
-
 import pytest
 
 from support.cluster import UNTHROTTLED
+from support.needs import need
 from support.side_by_side import Crowd
 from upswell.kube.client import KubeClient
 from upswell.sandbox.control_plane import CONTROLLER_MANAGER
@@ -10,16 +9,12 @@ from upswell.sandbox.real_nodes.bare_install import BareInstall
 from upswell.sandbox.real_nodes.cluster import RealCluster
 from upswell.sandbox.real_nodes.network import CONTROL_PLANE_ADDRESS
 from upswell.sandbox.real_nodes.requirements import require_real_nodes
-from upswell.sandbox.support import SandboxError
 from waking.sleeper import own_tenant
 
 
 @pytest.fixture(scope="package")
 async def rig():
-    try:
-        require_real_nodes()
-    except SandboxError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+    need(require_real_nodes)
     async with (
         RealCluster(flags={CONTROLLER_MANAGER: UNTHROTTLED}) as cluster,
         await KubeClient.connect(cluster.kubeconfig) as kube,

@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import os
 import shutil
 
 import aiohttp
-import pytest
 import yaml
 
+from support.needs import lack
 from support.pages import serving_pages
 from support.side_by_side import side_by_side
 from support.specs import prometheus_source
@@ -23,7 +22,7 @@ HASHED_PASSWORD = "$2b$04$5z.cbsQDC9fV4hE3TAviAOde81tkSQGQNVq0OJks.iJJ4CXumEPsG"
 @contextlib.asynccontextmanager
 async def running_prometheus(queue, folder):
     if not shutil.which("prometheus"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("prometheus is missing: apt-get install prometheus")
+        lack("prometheus is missing: apt-get install prometheus")
     queue.pages["/metrics"] = 'jobs{queue="a&b"} 10\njobs{queue="c"} 20\n'
     address = f"127.0.0.1:{free_port()}"
     job = {"job_name": "queue", "scrape_interval": "1s", "static_configs": [{"targets": [queue.address]}]}

@@ -16,6 +16,7 @@ from upswell.sandbox.folders import cache_folder, locked, scratch_folder
 
 REPOSITORY = "localhost/upswell"
 IMAGE = f"{REPOSITORY}:{version('upswell')}"
+PACKAGES = {"buildah": "buildah", "mmdebstrap": "mmdebstrap"}
 BASE_RECIPE = ("--variant=essential", "--include=python3,python3-venv,libstdc++6", "bookworm")
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 # pip in the build must find packages the way that pip on this machine does.
@@ -56,14 +57,13 @@ def base_image():
     return name
 
 
-def build(archive):
-    buildah("rm", "--all")  # What a failed build left.
+def build():
+    buildah("rm", "--all")  # The containers of a run, or of a failed build.
     options = "--layers", "--pull-never", "--isolation=chroot", f"--build-arg=BASE={base_image()}"
     # Tagging the first stage keeps its layers through the pruning, which drops those of earlier sources.
     buildah("build", *options, "--target=build", "--tag=localhost/upswell-build", ROOT)
     buildah("build", *options, f"--tag={IMAGE}", ROOT)
     buildah("rmi", "--prune")
-    buildah("push", "--quiet", IMAGE, f"docker-archive:{archive}:{IMAGE}")
 
 
 async def prepare_base():
@@ -74,4 +74,17 @@ async def prepare_base():
 
 async def build_image(archive):
     async with locked(cache_folder("images") / "lock"):
-        await asyncio.to_thread(build, archive)
+        await asyncio.to_thread(build)
+        await asyncio.to_thread(buildah, "push", "--quiet", IMAGE, f"docker-archive:{archive}:{IMAGE}")
+
+
+async def run_in_image(*commands):
+    """What each prints, in one container of the image as it is built now."""
+
+    def build_and_run():
+        build()
+        container = buildah("from", "--pull-never", IMAGE)
+        return [buildah("run", "--isolation=chroot", container, "--", *command) for command in commands]
+
+    async with locked(cache_folder("images") / "lock"):
+        return await asyncio.to_thread(build_and_run)
