@@ -44,6 +44,7 @@ class _Run:
             await asyncio.sleep(calm_seconds)
             await self._take_baseline()
             for rounds in spells:
+                await self._rig.replace_the_killed()
                 tasks += (activities := self._churn.start())
                 await eventually(lambda: self._churn.answers["200"], PATIENCE)
                 for faults in rounds:
