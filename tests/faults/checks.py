@@ -24,6 +24,8 @@ class Promise:
 
 @dataclass(frozen=True)
 class Usage:
+    """Of one operator, and of both activators together."""
+
     memory_mb: float
     memory_blocks: int
     """What Python has in use. Unlike resident memory, it leaves out the gaps between live objects."""
@@ -32,15 +34,28 @@ class Usage:
     other_files: int
     """Every other descriptor, since a socket that was shut down but never closed is no connection."""
     series: int
+    activator_memory_mb: float
+    activator_files: int
+    activator_series: int
 
     @classmethod
     def across(cls, pick, usages):
         return cls(*(pick(getattr(usage, field.name) for usage in usages) for field in fields(cls)))
 
 
-SLACK = Usage(memory_mb=10, memory_blocks=10_000, tasks=0, api_sockets=20, other_files=5, series=0)
+SLACK = Usage(
+    memory_mb=10,
+    memory_blocks=10_000,
+    tasks=0,
+    api_sockets=20,
+    other_files=5,
+    series=0,
+    activator_memory_mb=5,
+    activator_files=2,
+    activator_series=0,
+)
 """Over a process that has done nothing yet. Caches fill, and the allocator keeps some of what a burst took."""
-WARM_SLACK = replace(SLACK, memory_mb=2, memory_blocks=2_000)
+WARM_SLACK = replace(SLACK, memory_mb=2, memory_blocks=2_000, activator_memory_mb=2)
 """Over the same process after its first spell of faults."""
 
 
@@ -103,8 +118,10 @@ def leaks(rests, usage):
                 yield f"{field.name} went from {before:g} to {after:g}, and stayed there"
 
 
-def activity(writes):
-    """The other checks would all pass on an operator that did nothing."""
+def activity(writes, answers):
+    """Of one spell. The other checks would all pass on an operator that did nothing."""
+    if not answers:
+        yield "no sleeping service answered a request"
     done = {(call.verb, call.resource) for call in writes if 200 <= call.status < 300}
     for verb, resource in (
         ("update", "deployments/scale"),

@@ -9,7 +9,6 @@ import aiohttp
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from faults.checks import Usage
 from support.cluster import SERVICE_ACCOUNTS
 from support.ports import unused_port
 from support.relay import Relay
@@ -93,11 +92,11 @@ class Replica:
         values = {sample.name: sample.value for sample in samples}
         process = psutil.Process(self.process.pid)
         api_sockets = sum(it.raddr[1:] == (self.relay.port,) for it in process.net_connections("tcp4"))
-        return Usage(
-            memory_mb=round(process.memory_info().rss / 1e6, 1),
-            memory_blocks=int(values["upswell_memory_blocks"]),
-            tasks=int(values["upswell_tasks"]),
-            api_sockets=api_sockets,
-            other_files=process.num_fds() - api_sockets,
-            series=sum(not _FIXED_VOCABULARY & sample.labels.keys() for sample in samples),
-        )
+        return {
+            "memory_mb": round(process.memory_info().rss / 1e6, 1),
+            "memory_blocks": int(values["upswell_memory_blocks"]),
+            "tasks": int(values["upswell_tasks"]),
+            "api_sockets": api_sockets,
+            "other_files": process.num_fds() - api_sockets,
+            "series": sum(not _FIXED_VOCABULARY & sample.labels.keys() for sample in samples),
+        }

@@ -3,8 +3,11 @@
 import contextlib
 import subprocess
 
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
 from e2e.audit import Audit
-from faults.checks import GPU
+from faults.checks import GPU, Usage
 from faults.operators import ACCOUNT, HOME, Replica, find_faketime, issue_token
 from support.activators import SERVICE_ACCOUNT, ClusterAccounts, Fleet
 from support.cluster import SERVICE_ACCOUNTS, eventually
@@ -51,7 +54,7 @@ class _Accounts(ClusterAccounts):
 
 
 class Rig:
-    """The veteran is never killed, so that whatever leaks has the whole run to pile up in it."""
+    """The veteran and the activators are never killed, so that whatever leaks has the whole run to pile up."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -104,6 +107,16 @@ class Rig:
             return None
 
         return (await eventually(two_are_ready_and_one_leads, PATIENCE, interval=0.25))[0]
+
+    async def usage(self):
+        pages = [(await member.get("/metrics"))[1] for member in self._fleet.members]
+        processes = [psutil.Process(member.process.pid) for member in self._fleet.members]
+        return Usage(
+            **await self.veteran.usage(),
+            activator_memory_mb=round(sum(it.memory_info().rss for it in processes) / 1e6, 1),
+            activator_files=sum(it.num_fds() for it in processes),
+            activator_series=sum(len(it.samples) for page in pages for it in text_string_to_metric_families(page)),
+        )
 
     async def replace_the_killed(self):
         if self.junior.killed:

@@ -33,7 +33,7 @@ class _Run:
         self._slowest = 0
         self._rounds = itertools.count()
         self._rests = []
-        """The veteran's usage at the start, and after each spell."""
+        """The usage at the start, and after each spell."""
 
     async def through(self, spells, calm_seconds):
         _say("started")
@@ -42,17 +42,21 @@ class _Run:
             await self._residents.move_in()
             await self._probe("the start")
             await asyncio.sleep(calm_seconds)
-            await self._take_baseline()
+            await self._record_rest()
             for rounds in spells:
                 await self._rig.replace_the_killed()
+                began = time.time()
                 tasks += (activities := self._churn.start())
-                await eventually(lambda: self._churn.answers["200"], PATIENCE)
+                await self._until_a_sleeper_answers()
+                answered = self._churn.answers["200"]
                 for faults in rounds:
                     await self._round(next(self._rounds), faults)
                 await self._come_to_rest(activities)
+                self._note(checks.activity(self._rig.audit.writes(began), self._churn.answers["200"] - answered))
                 await self._put_the_veteran_in_the_lead()
                 await asyncio.sleep(calm_seconds)
                 await self._look_for_leaks()
+                await self._record_rest()
         except Exception:
             self._note([f"the run broke off: {traceback.format_exc()}"])
         finally:
@@ -72,6 +76,10 @@ class _Run:
         while True:
             self._note(checks.room(await self._tenant.listed(PODS), GPUS_PER_NODE))
             await asyncio.sleep(0.5)
+
+    async def _until_a_sleeper_answers(self):
+        before = self._churn.answers["200"]
+        await eventually(lambda: self._churn.answers["200"] > before, PATIENCE)
 
     async def _round(self, number, faults):
         rig = self._rig
@@ -94,7 +102,7 @@ class _Run:
                 _say(f"  {kind.__name__} met nothing to strike, and is not counted")
         for process in rig.processes:
             process.require_running()
-        _say(f"  {rig.veteran.name} has {await rig.veteran.usage()}")
+        _say(f"  {await rig.usage()}")
 
     async def _probe(self, after):
         delays = await self._residents.probe()
@@ -102,14 +110,15 @@ class _Run:
         self._slowest = max(self._slowest, *(seconds or 0 for seconds in delays.values()))
         _say("  decisions after " + " and ".join("never" if it is None else f"{it:.1f} s" for it in delays.values()))
 
-    async def _take_baseline(self):
+    async def _record_rest(self):
         """Tasks and sockets come and go with each scrape, so this is the most of a few looks."""
         await self._rig.leader()
         looks = []
         for _ in range(8):
-            looks.append(await self._rig.veteran.usage())
+            looks.append(await self._rig.usage())
             await asyncio.sleep(0.13)
         self._rests.append(Usage.across(max, looks))
+        _say(f"at rest: {self._rests[-1]}")
 
     async def _come_to_rest(self, activities):
         _say("coming to rest")
@@ -133,14 +142,12 @@ class _Run:
             await self._probe("a clean hand-over")
 
     async def _look_for_leaks(self):
-        veteran, deadline = self._rig.veteran, time.monotonic() + PATIENCE
-        least = await veteran.usage()
+        rig, deadline = self._rig, time.monotonic() + PATIENCE
+        least = await rig.usage()
         while any(checks.leaks(self._rests, least)) and time.monotonic() < deadline:
             await asyncio.sleep(0.37)
-            least = Usage.across(min, [least, await veteran.usage()])
+            least = Usage.across(min, [least, await rig.usage()])
         self._note(checks.leaks(self._rests, least))
-        self._rests.append(least)
-        _say(f"  at rest, {veteran.name} has {least}")
 
     def _report(self):
         rig = self._rig
@@ -148,7 +155,6 @@ class _Run:
         writes = [dataclasses.replace(call, credential=names[call.credential]) for call in rig.audit.writes(0)]
         self._note(checks.counts(rig.audit.scalings(NAMESPACE), self._tenant.promises))
         self._note(checks.writers(writes))
-        self._note(checks.activity(writes))
         for process in {*rig.processes, *(replica.process for replica in rig.replicas)}:
             self._note(checks.mishaps(process.name, process.log_text()))
         return {

@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+from upswell.control.collector import _PER_AUTOSCALER, _PER_METRIC
 from upswell.scaling.recommendation import Rule
 
 ROOT = Path(__file__).parents[2]
@@ -57,6 +58,7 @@ def test_every_rule_is_explained():
 
 def test_every_metric_is_listed():
     names = set(re.findall(r'"(upswell_\w+)"', source("control")))
+    names |= {f"upswell_{name}" for name in _PER_AUTOSCALER | _PER_METRIC}
     listed = {name.removesuffix("_total") for name in quoted("operating.md")}
 
     assert len(names) > 10

@@ -1,7 +1,7 @@
 """Each check of the fault suite passes a sound history, and fails one that breaks its invariant."""
 
 import itertools
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 
@@ -11,7 +11,7 @@ from faults.checks import GPU, Promise, Usage
 from upswell.control.waking.slices import MANAGED_BY, US
 
 PROMISES = {"moving": Promise(2, 5), "steady": Promise(1, 8, needed=4), "sleeper": Promise(0, 2)}
-BASELINE = Usage(memory_mb=100, memory_blocks=500_000, tasks=50, api_sockets=20, other_files=30, series=200)
+BASELINE = Usage(**{field.name: 100 for field in fields(Usage)})
 
 
 def call(resource, by="a", at=0, status=200, verb="update", body=None):
@@ -97,7 +97,7 @@ def test_a_late_or_absent_decision_is_reported():
     ]
 
 
-@pytest.mark.parametrize("name", ["memory_mb", "memory_blocks", "tasks", "api_sockets", "other_files", "series"])
+@pytest.mark.parametrize("name", [field.name for field in fields(Usage)])
 def test_growth_past_the_slack_is_reported_unless_one_look_finds_it_gone(name):
     before, slack = getattr(BASELINE, name), getattr(checks.SLACK, name)
     within, beyond = (replace(BASELINE, **{name: before + slack + more}) for more in (0, 1))
@@ -120,7 +120,9 @@ def test_a_crash_or_a_lost_task_in_a_log_is_reported(line):
 
 
 def test_an_operator_that_achieved_nothing_does_not_pass():
-    complaints = list(checks.activity([call("deployments/scale"), call("pods/binding", verb="create", status=409)]))
+    writes = [call("deployments/scale"), call("pods/binding", verb="create", status=409)]
+    complaints = list(checks.activity(writes, answers=0))
+    assert set(complaints) - set(checks.activity(writes, answers=1)) == {"no sleeping service answered a request"}
     assert "no operator ever did create pods/binding" in complaints
     assert "no operator ever did update deployments/scale" not in complaints
 
