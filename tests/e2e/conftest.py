@@ -26,6 +26,7 @@ from upswell.sandbox.real_nodes.node import load_image
 from upswell.sandbox.real_nodes.requirements import DEBIAN_PACKAGES, require_real_nodes
 
 FOLDER = Path(__file__).parent
+TEST_PACKAGES = PACKAGES | {"prometheus": "prometheus"}
 STAGES = "cluster", "installed", "crowd", "last"
 """Tests run in the order of the latest of these fixtures that they use. Those with clusters of their own use none."""
 DIVISIONS = {"owner": "upswell", "cycling": "upswell-cycling", "spare": "upswell-spare"}
@@ -42,7 +43,7 @@ def our_tests(request):
 
 @pytest.fixture(scope="package", autouse=True)
 def machine_can_run_nodes():
-    need(require_real_nodes, DEBIAN_PACKAGES | PACKAGES | {"prometheus": "prometheus"})
+    need(require_real_nodes, DEBIAN_PACKAGES | TEST_PACKAGES)
 
 
 @pytest.fixture(scope="package", autouse=True)
