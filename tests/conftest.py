@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,10 @@ settings.register_profile(
     "upswell", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("upswell")
+
+# The tests start hundreds of processes on two cores. Python's need not each compile our source, nor Go's save memory.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("GOGC", "400")
 
 TESTS = Path(__file__).parent
 NEED_NO_CLUSTER = "activator", "chart", "conformance", "unit"
