@@ -23,6 +23,8 @@ GPUS_PER_NODE = 3
 PATIENCE = 90
 """For whatever has no promised time."""
 _ADDRESSES = {"stand-in-1": "10.240.0.11", "stand-in-2": "10.240.0.12"}
+_LINGER = "--linger-seconds=5"
+"""The look for leaks waits for the last route to go."""
 _ROLE_BINDINGS = Resource("rbac.authorization.k8s.io/v1", "clusterrolebindings")
 # The API server's cache would hide a compaction from the watchers of these kinds.
 _UNCACHED = "--watch-cache-sizes=pods#0,services#0,deployments.apps#0,endpointslices.discovery.k8s.io#0"
@@ -71,9 +73,10 @@ class Rig:
             await self._furnish()
             self._fleet = Fleet(self.folder, _Accounts(self.kube, HOME))
             ports = unused_port(), unused_port()
+            operators = [f"127.0.0.1:{port}" for port in ports]
             self.veteran = await self._start(ports[0])
             for node in _ADDRESSES:
-                member = await self._fleet.start(node, operators=[f"127.0.0.1:{port}" for port in ports], wait=None)
+                member = await self._fleet.start(node, _LINGER, operators=operators, wait=None)
                 self._stack.push_async_callback(member.process.stop)
             await self.veteran.process.until(self.veteran.leads)
             self.junior = await self._start(ports[1])

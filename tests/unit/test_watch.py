@@ -64,3 +64,17 @@ async def test_a_busy_or_absent_server_is_spared_the_list(play, ending):
 
 async def test_lists_grow_rarer_until_a_watch_works(play):
     assert (await play(*[500] * 7, None, 500)).pauses == [0.2, 0.4, 0.8, 1.6, 3.2, 5, 5, 0.2]
+
+
+@pytest.mark.parametrize("refusal", [429, ApiError(429, "TooManyRequests", "storage is (re)initializing")])
+async def test_a_server_that_asks_for_a_moment_is_reported_only_if_it_goes_on(play, caplog, refusal):
+    caplog.set_level("INFO")
+    await play(*[refusal] * 4, None, *[refusal] * 4, None)
+    assert caplog.messages == []
+    await play(*[refusal] * 5, None)
+    assert [record.levelname for record in caplog.records] == ["WARNING", "INFO"]
+
+
+async def test_an_outage_is_reported_at_once_and_only_once(play, caplog):
+    await play(Unreachable(), ApiError(500, "", ""), None, Unreachable())
+    assert [message.partition(",")[0] for message in caplog.messages] == ["cannot watch pods"] * 2

@@ -23,6 +23,8 @@ _REPLAY_GAP = 0.2
 _PAGE_SIZE = 500
 _LONGEST_PAUSE = 5.0
 _ABSENT_PAUSE = 20.0
+_ROUTINE_REFUSALS = 4
+"""So many 429s, over about 3 s, are not worth a warning: the first watch of a new CRD gets one while a cache fills."""
 _METADATA = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1,application/json"
 
 
@@ -77,6 +79,8 @@ class ListWatch:
         self._subscribers: list[tuple[OnUpdate, OnDelete]] = []
         self._uids: dict[tuple[str, str], str] = {}
         self._version: str | None = None
+        self._refusals = 0
+        self._has_warned = False
         self._awaits_list = True
         self._caught_up_at = 0.0
         self._heard_at = time.monotonic()
@@ -126,9 +130,11 @@ class ListWatch:
             self._finish_list(set())
             return _ABSENT_PAUSE
         if status != 410:
-            if self.problem is None:
-                log.warning("cannot watch %s, trying again: %s", self.resource, error)
             self.problem = error
+            self._refusals += status == 429
+            if not self._has_warned and (status != 429 or self._refusals > _ROUTINE_REFUSALS):
+                self._has_warned = True
+                log.warning("cannot watch %s, trying again: %s", self.resource, error)
         return None
 
     async def _list(self) -> None:
@@ -192,13 +198,13 @@ class ListWatch:
         return _METADATA.format(suffix) if self._metadata_only else JSON
 
     def _heard(self) -> None:
-        self._heard_at = time.monotonic()
+        self._heard_at, self._refusals = time.monotonic(), 0
         self._connected()
 
     def _connected(self) -> None:
-        if self.problem is not None:
-            self.problem = None
+        if self._has_warned:
             log.info("watching %s again", self.resource)
+        self.problem, self._has_warned = None, False
 
     def _update(self, body: Json) -> tuple[str, str]:
         identity = Identity.of(body)
