@@ -5,8 +5,11 @@ import contextlib
 import ipaddress
 import os
 import shlex
+import ssl
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+
+import aiohttp
 
 from upswell.sandbox.crds import crd_files
 from upswell.sandbox.credentials import Credentials
@@ -25,7 +28,7 @@ SERVICE_RANGE = ipaddress.ip_network("10.96.0.0/16")
 class ControlPlane:
     """Keeps its files in `folder`. Its owner must call `stop_all`.
 
-    `prefix` goes before every command, the readiness checks included, so the whole can run in other namespaces.
+    `prefix` goes before every command, so the whole can run in other namespaces, if `port` is relayed from this one.
     `other_addresses` join `address`, loopback and the `kubernetes` Service in the serving certificate.
     `flags` come after ours and so override them. `kubelets` says whether nodes will report their own health.
     """
@@ -88,7 +91,7 @@ class ControlPlane:
             await process.until(self._serves)
         elif component == CONTROLLER_MANAGER:
             # No pod is admitted before it has made this.
-            await process.until(lambda: self.succeeds("get", "serviceaccount", "default"))
+            await process.until(lambda: self._has("/api/v1/namespaces/default/serviceaccounts/default"))
         return process
 
     async def launch(self, name: str, command: Command) -> Process:
@@ -136,7 +139,23 @@ class ControlPlane:
     async def _serves(self) -> bool:
         if etcd := self.processes.get(ETCD):
             etcd.require_running()
-        return await self.succeeds("get", "--raw", "/readyz")
+        return await self._has("/readyz")
+
+    async def _has(self, path: str) -> bool:
+        return await self.read(path) is not None
+
+    async def read(self, path: str) -> str | None:
+        """What the API server has at the path, if it is up. Polling with kubectl would take half a core from it."""
+        trust = ssl.create_default_context(cafile=self.credentials.authority)
+        headers = {"Authorization": f"Bearer {self.credentials.token}"}
+        with contextlib.suppress(aiohttp.ClientError, OSError):
+            async with (
+                asyncio.timeout(5),
+                aiohttp.ClientSession(headers=headers) as session,
+                session.get(self.server + path, ssl=trust) as response,
+            ):
+                return await response.text() if response.ok else None
+        return None
 
     async def install_crds(self) -> None:
         if files := [f"--filename={path}" for path in crd_files()]:

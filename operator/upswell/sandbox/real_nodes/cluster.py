@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import json
 import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+from upswell.kube.resources import NODES
 from upswell.sandbox.base import BaseCluster
 from upswell.sandbox.control_plane import API_SERVER, CONTROLLER_MANAGER, ETCD, SCHEDULER, SERVICE_RANGE, ControlPlane
 from upswell.sandbox.folders import scratch_folder
@@ -22,7 +24,6 @@ from upswell.sandbox.support import SandboxError
 RUNTIME = PackageSet("runtime", ("cni-plugins==1.3.0", "runc==1.4.1"))
 
 _CLEAN_UP_SECONDS = 25
-_TAINTS_AND_READINESS = '--output=jsonpath={.spec.taints}{.status.conditions[?(@.type=="Ready")].status}'
 _API_SERVER_FLAGS = (
     "--bind-address=0.0.0.0",  # Every address of the private network, and none of the machine's.
     f"--advertise-address={network.CONTROL_PLANE_ADDRESS}",
@@ -119,8 +120,11 @@ class RealCluster(BaseCluster):
 
     async def _until_ready(self, node: Node) -> None:
         async def takes_pods() -> bool:
-            arguments = "get", "node", node.name, "--ignore-not-found", _TAINTS_AND_READINESS
-            return await self.control_plane.kubectl(*arguments) == "True"
+            if (text := await self.control_plane.read(NODES.path(name=node.name))) is None:
+                return False
+            body = json.loads(text)
+            conditions = {each["type"]: each["status"] for each in body["status"].get("conditions", ())}
+            return conditions.get("Ready") == "True" and not body["spec"].get("taints")
 
         async def routes_services() -> bool:
             with contextlib.suppress(OSError), self.socket(node) as probe:
