@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, cast
 
 import kopf
+from kopf._core.reactor.inventory import ResourceMemories, ResourceMemory
 
 from upswell.api.autoscaler import GROUP
 from upswell.control.registry import Registry
@@ -34,6 +35,14 @@ class _NoDiffBase(kopf.DiffBaseStorage):
 
     def store(self, **_: Any) -> None:
         pass
+
+
+class _NoMemories(ResourceMemories):
+    """kopf would keep a record of each object, and for ever if it misses the deletion. Our handlers need none."""
+
+    async def recall(self, *args: Any, **options: Any) -> ResourceMemory:
+        options["ephemeral"] = True
+        return await super().recall(*args, **options)
 
 
 def new_settings() -> kopf.OperatorSettings:
@@ -103,7 +112,12 @@ async def keep_kopf_running(
     """
     while True:
         tasks = await kopf.spawn_tasks(
-            registry=handlers, settings=settings, clusterwide=not namespaces, namespaces=namespaces, identity=_IDENTITY
+            registry=handlers,
+            settings=settings,
+            memories=_NoMemories(),
+            clusterwide=not namespaces,
+            namespaces=namespaces,
+            identity=_IDENTITY,
         )
         reclaim_signals()
         try:

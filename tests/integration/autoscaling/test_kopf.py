@@ -1,17 +1,46 @@
 import asyncio
+import gc
+import weakref
 
 import kopf
+import pytest
 
-from support.cluster import eventually
+from support.cluster import SERVICE_ACCOUNTS, eventually
 from support.relay import Relay, failure
 from upswell.control import handlers
 from upswell.kube.client import KubeClient
 from upswell.kube.resources import AUTOSCALERS, PODS
 
 
-async def test_a_watcher_that_fails_takes_the_others_with_it(cluster, namespace, monkeypatch):
-    # This process's signals are pytest's.
+@pytest.fixture(autouse=True)
+async def signals_stay_with_pytest(monkeypatch):
     monkeypatch.setattr(asyncio.get_running_loop(), "add_signal_handler", lambda *_: None)
+
+
+async def test_kopf_keeps_nothing_of_an_object_so_a_missed_deletion_leaks_nothing(kube, namespace):
+    registry, memos = handlers.new_registry(kube.credentials, None, AUTOSCALERS), []
+
+    @kopf.on.event("v1", "serviceaccounts", registry=registry)
+    async def note(memo, **_):
+        memos.append(weakref.ref(memo))
+
+    def all_are_forgotten():
+        gc.collect()
+        return memos and all(memo() is None for memo in memos)
+
+    options = {"resources": (AUTOSCALERS, SERVICE_ACCOUNTS), "reclaim_signals": lambda: None, "before_restart": None}
+    running = asyncio.create_task(
+        handlers.keep_kopf_running(registry, handlers.new_settings(), (namespace,), **options)
+    )
+    try:
+        await eventually(all_are_forgotten, interval=0.5)
+        assert not running.done()
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
+
+
+async def test_a_watcher_that_fails_takes_the_others_with_it(cluster, namespace, monkeypatch):
     monkeypatch.setattr(handlers, "_RESTART_PAUSE", 0)
     settings, watched, restarted = handlers.new_settings(), [], asyncio.Event()
     settings.networking.error_backoffs = ()
