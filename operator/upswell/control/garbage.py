@@ -5,6 +5,8 @@ import ctypes
 import gc
 import time
 
+from aiohttp import client_reqrep
+
 _YOUNG_OBJECTS = 50_000
 _NEVER = 2**31 - 1
 _YOUNG_REST = 0.25
@@ -27,9 +29,17 @@ async def keep_collecting() -> None:
         gc.collect(1)
         if time.monotonic() >= full_at:
             started = time.thread_time()
-            gc.collect()
-            _return_free_pages()
+            collect_all()
             full_at = time.monotonic() + max(_SHORTEST_REST, (time.thread_time() - started) / _CPU_SHARE)
+
+
+def collect_all() -> None:
+    # aiohttp raises this one object for every response that is closed while being read. Each raise lengthens its
+    # traceback, whose frames hold all that the reader had.
+    if shared := getattr(client_reqrep, "_CONNECTION_CLOSED_EXCEPTION", None):
+        shared.__traceback__ = shared.__context__ = None
+    gc.collect()
+    _return_free_pages()
 
 
 def _return_free_pages() -> None:

@@ -110,7 +110,9 @@ async def keep_kopf_running(
     kopf.operator() would cancel every task in the process on its way out, so we hold its tasks ourselves.
     `resources` are those that `handlers` watch, and no other kopf of this process does.
     """
-    while True:
+
+    async def run_once() -> None:
+        """Its errors end with it: their tracebacks hold all that this kopf had."""
         tasks = await kopf.spawn_tasks(
             registry=handlers,
             settings=settings,
@@ -125,7 +127,10 @@ async def keep_kopf_running(
         finally:
             results = await _end(tasks)
             await _end(_watchers_of(resources))
-        log.debug("kopf stopped and will start again: %r", [it for it in results if isinstance(it, Exception)])
+        log.debug("kopf stopped and will start again: %s", [repr(it) for it in results if isinstance(it, Exception)])
+
+    while True:
+        await run_once()
         await asyncio.sleep(_RESTART_PAUSE)
         await before_restart()
 

@@ -1,5 +1,4 @@
 import asyncio
-import gc
 import weakref
 
 import kopf
@@ -7,7 +6,7 @@ import pytest
 
 from support.cluster import SERVICE_ACCOUNTS, eventually
 from support.relay import Relay, failure
-from upswell.control import handlers
+from upswell.control import garbage, handlers
 from upswell.kube.client import KubeClient
 from upswell.kube.resources import AUTOSCALERS, PODS
 
@@ -25,7 +24,7 @@ async def test_kopf_keeps_nothing_of_an_object_so_a_missed_deletion_leaks_nothin
         memos.append(weakref.ref(memo))
 
     def all_are_forgotten():
-        gc.collect()
+        garbage.collect_all()
         return memos and all(memo() is None for memo in memos)
 
     options = {"resources": (AUTOSCALERS, SERVICE_ACCOUNTS), "reclaim_signals": lambda: None, "before_restart": None}
@@ -40,10 +39,17 @@ async def test_kopf_keeps_nothing_of_an_object_so_a_missed_deletion_leaks_nothin
         await asyncio.wait([running])
 
 
-async def test_a_watcher_that_fails_takes_the_others_with_it(cluster, namespace, monkeypatch):
+async def test_a_watcher_that_fails_takes_the_others_with_it_and_none_is_kept(cluster, namespace, monkeypatch, caplog):
+    caplog.set_level("CRITICAL", "kopf")  # pytest would keep the tracebacks.
     monkeypatch.setattr(handlers, "_RESTART_PAUSE", 0)
     settings, watched, restarted = handlers.new_settings(), [], asyncio.Event()
     settings.networking.error_backoffs = ()
+
+    ended = weakref.WeakSet()
+
+    def nothing_holds_them():
+        garbage.collect_all()
+        return not ended
 
     def watchers():
         return [task for task in asyncio.all_tasks() if task.get_name().startswith("watcher for")]
@@ -51,6 +57,7 @@ async def test_a_watcher_that_fails_takes_the_others_with_it(cluster, namespace,
     async def refuse_one_kind_once_the_other_is_watched(request, _):
         if request.path.endswith(f"/{failing.plural}"):
             await eventually(lambda: watched)
+            ended.update(watchers())
             return failure(500)
         watched.extend([request.path] * ("watch" in request.query))
         return None
@@ -72,5 +79,6 @@ async def test_a_watcher_that_fails_takes_the_others_with_it(cluster, namespace,
                 await eventually(restarted.is_set)
                 assert watched
                 assert watchers() == []
+                await eventually(nothing_holds_them, interval=0.5)
             finally:
                 running.cancel()
