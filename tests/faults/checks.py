@@ -55,8 +55,8 @@ SLACK = Usage(
     activator_series=0,
 )
 """Over a process that has done nothing yet. Caches fill, and the allocator keeps some of what a burst took."""
-WARM_SLACK = replace(SLACK, memory_mb=2, memory_blocks=2_000, activator_memory_mb=2)
-"""Over the same process after its first spell of faults."""
+WARM_SLACK = replace(SLACK, memory_mb=5, memory_blocks=2_000, activator_memory_mb=2)
+"""Over the same process after its first spell of faults. A small leak shows in blocks: megabytes follow bursts."""
 
 
 def counts(scalings, promises):

@@ -108,9 +108,9 @@ def test_growth_past_the_slack_is_reported_unless_one_look_finds_it_gone(name):
 
 
 def test_a_warm_process_may_keep_less_than_a_new_one():
-    warm, later = (replace(BASELINE, memory_mb=megabytes) for megabytes in (105, 108))
+    warm, later = (replace(BASELINE, memory_mb=megabytes) for megabytes in (102, 108))
     assert not list(checks.leaks([BASELINE], later))
-    assert list(checks.leaks([BASELINE, warm], later)) == ["memory_mb went from 105 to 108, and stayed there"]
+    assert list(checks.leaks([BASELINE, warm], later)) == ["memory_mb went from 102 to 108, and stayed there"]
 
 
 @pytest.mark.parametrize("line", ["Traceback (most recent call last):", "ERROR Task was destroyed but it is pending!"])
