@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, cast
 
 import kopf
+from kopf._cogs.structs.credentials import Vault
 from kopf._core.reactor.inventory import ResourceMemories, ResourceMemory
 
 from upswell.api.autoscaler import GROUP
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 
 _LOGIN_LASTS = timedelta(minutes=5)
 _RESTART_PAUSE = 1.0
+_WATCHER = "watcher for "
+"""How kopf's names for those tasks begin."""
 _IDENTITY: Any = "upswell"
 """kopf would make one from the user's name, and a container's user has none."""
 
@@ -113,9 +116,11 @@ async def keep_kopf_running(
 
     async def run_once() -> None:
         """Its errors end with it: their tracebacks hold all that this kopf had."""
+        vault = Vault()
         tasks = await kopf.spawn_tasks(
             registry=handlers,
             settings=settings,
+            vault=vault,
             memories=_NoMemories(),
             clusterwide=not namespaces,
             namespaces=namespaces,
@@ -127,18 +132,29 @@ async def keep_kopf_running(
         finally:
             results = await _end(tasks)
             await _end(_watchers_of(resources))
+            await vault.close()  # It has the connections, and kopf skips this when it is cancelled.
         log.debug("kopf stopped and will start again: %s", [repr(it) for it in results if isinstance(it, Exception)])
 
+    asyncio.get_running_loop().set_exception_handler(_report_lost_error)
     while True:
         await run_once()
         await asyncio.sleep(_RESTART_PAUSE)
         await before_restart()
 
 
+def _report_lost_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Of watchers that fail together, kopf looks at one. Our own watches name the fault in a line."""
+    task = context.get("future")
+    if isinstance(task, asyncio.Task) and task.get_name().startswith(_WATCHER):
+        log.debug("kopf's %s stopped: %s", task.get_name(), repr(context.get("exception")))
+    else:
+        loop.default_exception_handler(context)
+
+
 def _watchers_of(resources: tuple[Resource, ...]) -> list[asyncio.Task[Any]]:
     """When one of kopf's watchers fails, it leaves the others running, and only their names lead to them."""
     versions = ((it.plural, it.api_version.rpartition("/")[2], it.group) for it in resources)
-    names = tuple(f"watcher for {'.'.join(filter(None, parts))}@" for parts in versions)
+    names = tuple(f"{_WATCHER}{'.'.join(filter(None, parts))}@" for parts in versions)
     return [task for task in asyncio.all_tasks() if task.get_name().startswith(names)]
 
 

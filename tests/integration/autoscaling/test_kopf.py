@@ -11,9 +11,15 @@ from upswell.kube.client import KubeClient
 from upswell.kube.resources import AUTOSCALERS, PODS
 
 
+def watchers():
+    return [task for task in asyncio.all_tasks() if task.get_name().startswith("watcher for")]
+
+
 @pytest.fixture(autouse=True)
-async def signals_stay_with_pytest(monkeypatch):
+async def signals_and_lost_errors_stay_with_pytest(monkeypatch):
     monkeypatch.setattr(asyncio.get_running_loop(), "add_signal_handler", lambda *_: None)
+    yield
+    asyncio.get_running_loop().set_exception_handler(None)
 
 
 async def test_kopf_keeps_nothing_of_an_object_so_a_missed_deletion_leaks_nothing(kube, namespace):
@@ -41,6 +47,7 @@ async def test_kopf_keeps_nothing_of_an_object_so_a_missed_deletion_leaks_nothin
 
 async def test_a_watcher_that_fails_takes_the_others_with_it_and_none_is_kept(cluster, namespace, monkeypatch, caplog):
     caplog.set_level("CRITICAL", "kopf")  # pytest would keep the tracebacks.
+    caplog.set_level("ERROR", "asyncio")
     monkeypatch.setattr(handlers, "_RESTART_PAUSE", 0)
     settings, watched, restarted = handlers.new_settings(), [], asyncio.Event()
     settings.networking.error_backoffs = ()
@@ -50,9 +57,6 @@ async def test_a_watcher_that_fails_takes_the_others_with_it_and_none_is_kept(cl
     def nothing_holds_them():
         garbage.collect_all()
         return not ended
-
-    def watchers():
-        return [task for task in asyncio.all_tasks() if task.get_name().startswith("watcher for")]
 
     async def refuse_one_kind_once_the_other_is_watched(request, _):
         if request.path.endswith(f"/{failing.plural}"):
@@ -80,5 +84,30 @@ async def test_a_watcher_that_fails_takes_the_others_with_it_and_none_is_kept(cl
                 assert watched
                 assert watchers() == []
                 await eventually(nothing_holds_them, interval=0.5)
+                assert "Unclosed" not in caplog.text
             finally:
                 running.cancel()
+
+
+async def test_of_errors_that_nobody_looked_at_only_a_watchers_goes_unreported(kube, namespace, caplog):
+    registry = handlers.new_registry(kube.credentials, None, AUTOSCALERS)
+    options = {"resources": (AUTOSCALERS,), "reclaim_signals": lambda: None, "before_restart": None}
+    running = asyncio.create_task(
+        handlers.keep_kopf_running(registry, handlers.new_settings(), (namespace,), **options)
+    )
+
+    async def fail():
+        raise OSError(asyncio.current_task().get_name())
+
+    try:
+        (watcher,) = await eventually(watchers)
+        await asyncio.wait([asyncio.create_task(fail(), name=name) for name in (watcher.get_name(), "ours")])
+
+        def reported():
+            garbage.collect_all()
+            return [str(record.exc_info[1]) for record in caplog.records if "never retrieved" in record.message]
+
+        assert await eventually(reported) == ["ours"]
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
