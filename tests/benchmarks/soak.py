@@ -1,4 +1,4 @@
-"""Two real operators under moving load, churn and seeded faults. Exits with 1 if anything was violated."""
+"""Two real operators under moving load, churn and seeded faults. Exits with 1 on a violation, or if none struck."""
 
 import argparse
 import asyncio
@@ -49,7 +49,7 @@ def main():
         spells, calm_seconds = ([plans.SHORT], 1) if options.short else (timed, CALM_SECONDS)
         report = asyncio.run(run(spells, options.seed, folder, calm_seconds=calm_seconds))
     print(json.dumps(report))
-    sys.exit(1 if report["violations"] else 0)
+    sys.exit(1 if report["violations"] or not report["faults"] else 0)
 
 
 if __name__ == "__main__":
