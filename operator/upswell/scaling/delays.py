@@ -31,7 +31,13 @@ class RollingMax(Generic[Value]):
         return self._peaks[0][1]
 
     def lasts_until(self, seconds: float) -> float:
-        return (self._peaks[0][0] + math.ceil(seconds / self._slot)) * self._slot
+        return self._end(self._peaks[0][0], seconds)
+
+    def exceeds_until(self, value: float, seconds: float) -> float:
+        return max((self._end(index, seconds) for index, peak in self._peaks if peak > value), default=-math.inf)
+
+    def _end(self, index: int, seconds: float) -> float:
+        return (index + math.ceil(seconds / self._slot)) * self._slot
 
 
 class Delays:

@@ -157,3 +157,16 @@ def test_slow_pods_are_not_given_up_while_their_start_up_time_is_unknown():
     replicas = run(Operator(in_flight(), Pods(startup=None)), trace, Pods(startup=120)).replicas
     assert replicas[205] > 10
     assert replicas[205:240].min() >= replicas[205]
+
+
+@pytest.mark.parametrize("constant", ["SLIVER", "UNSPENT_DEVIATIONS"])
+def test_chance_peaks_start_fewer_pods_while_there_is_lateness_to_spare(constant, monkeypatch):
+    def started():
+        traces = (poisson_trace(np.full(1200, 8), 4, seed=seed) for seed in range(4))
+        results = [simulate(in_flight(), trace, Pods(startup=2, initial=11)) for trace in traces]
+        assert max(result.late_fraction for result in results) <= 0.05
+        return sum(np.diff(result.replicas).clip(0).sum() for result in results)
+
+    patient = started()
+    monkeypatch.setattr(tuned, constant, 0)
+    assert patient < started()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from upswell.scaling.adaptive import tuned
 from upswell.scaling.adaptive.demand import Demand
-from upswell.scaling.delays import RollingMax
+from upswell.scaling.adaptive.hold import hold_seconds
 
 Floats = NDArray[np.float64]
 
@@ -22,12 +22,6 @@ _RESERVE_STEP = 1.1
 _MOST_RESERVES = 80
 _PLAN_EVERY = 2
 _ORDERS_KEPT = 16
-_LONGEST_HOLD = 1200
-
-
-def hold_seconds(startup: float) -> float:
-    """How long a spare pod stays. One that goes too soon costs a start-up time twice: paid for, and waited for."""
-    return min(max(tuned.HOLD_STARTUPS * startup, tuned.LEAST_HOLD_SECONDS), _LONGEST_HOLD)
 
 
 class Replay:
@@ -46,8 +40,8 @@ class Replay:
         self._ready: Floats = np.zeros(shape)
         self._orders: deque[tuple[int, Floats]] = deque()
         self._averages = [0.0] * len(self._lengths)
-        self._peaks = [RollingMax[float]() for _ in self._lengths]
-        self._elapsed = self._found = self._coming = 0.0
+        self._held = [0.0] * len(self._lengths)
+        self._elapsed = self._found = self._coming = self._chance_deviations = 0.0
 
     @property
     def present(self) -> float:
@@ -81,7 +75,7 @@ class Replay:
         """The slots that a mix of the columns asks for now."""
         return float(shares @ _with_margins(self._loads))
 
-    def advance(self, demand: Demand, *, ready: int, pod_slots: float, startup: float) -> None:
+    def advance(self, demand: Demand, *, ready: int, pod_slots: float, startup: float, spent: float) -> None:
         """Every imagined fleet gets this second's arrivals, and its busy slots finish at the pace of the real ones."""
         second, offered = demand.seconds, demand.offered
         self._add_reserves(offered, pod_slots)
@@ -97,6 +91,7 @@ class Replay:
             self.late += np.minimum(np.maximum(waiting - demand.arrived, 0), 1) * demand.arrived_before
         self.requests += demand.arrived
         self._coming = demand.coming
+        self._chance_deviations = tuned.CHANCE_DEVIATIONS + tuned.UNSPENT_DEVIATIONS * (1 - spent)
         for index, seconds in enumerate(self._lengths):
             self._averages[index] += (offered - self._averages[index]) / min(second, seconds)
         if second % _PLAN_EVERY == 1:
@@ -108,18 +103,16 @@ class Replay:
         A queue is work to be done once, not a load that lasts, so it may at most double the slots that the load needs.
         """
         lead, service, load = startup + _PLAN_EVERY / 2, demand.service_seconds, self._expected
-        lasting = max(0, load - tuned.CHANCE_DEVIATIONS * math.sqrt(min(load, self._average)))
+        lasting = max(0, load - self._chance_deviations * math.sqrt(min(load, self._average)))
         work = waiting * service + (lasting - ready_slots) * lead
         seconds = max(tuned.CLEARING_STARTUPS * lead, service, _PLAN_EVERY)
         slots = np.minimum(lasting + work / seconds, (1 + demand.certainty) * load)
         return slots * (np.minimum(waiting, work) > 0)
 
     def _resize_fleets(self, demand: Demand, waiting: Floats, pod_slots: float, startup: float) -> None:
-        second, hold, reserves = demand.seconds, hold_seconds(startup), self.reserves[:, None]
-        held = [
-            peak.record(load, seconds=hold, now=second) for peak, load in zip(self._peaks, self._loads, strict=True)
-        ]
-        slots = np.maximum(_with_margins(held), reserves)
+        second, fading = demand.seconds, _PLAN_EVERY / hold_seconds(startup)
+        self._held = [max(it, held + (it - held) * fading) for it, held in zip(self._loads, self._held, strict=True)]
+        slots = np.maximum(_with_margins(self._held), self.reserves[:, None])
         if waiting.max() > 0:
             slots = np.maximum(slots, self.catch_up(demand, waiting, self._ready, startup=startup))
         asked = np.ceil(np.maximum(slots / pod_slots - 1e-9, 1)) * pod_slots

@@ -13,9 +13,9 @@ from upswell.scaling.adaptive.bursts import Bursts
 from upswell.scaling.adaptive.capacity import Capacity
 from upswell.scaling.adaptive.demand import Demand
 from upswell.scaling.adaptive.flow import Flow
-from upswell.scaling.adaptive.replay import Replay, hold_seconds
+from upswell.scaling.adaptive.hold import Hold, hold_seconds
+from upswell.scaling.adaptive.replay import Replay
 from upswell.scaling.adaptive.trend import Trend
-from upswell.scaling.delays import RollingMax
 from upswell.scaling.recommendation import Recommendation, Rule
 from upswell.scaling.settings import Settings
 from upswell.scaling.strategies import follow, pods_for
@@ -58,7 +58,7 @@ class Adaptive:
         self._trend = Trend()
         self._backlog = Backlog()
         self._needed = 0
-        self._held = RollingMax[float]()
+        self._hold = Hold()
         self._last: tuple[int, Flow] | None = None
         self._found: int | None = None
         """The replicas that there were before we had any history."""
@@ -87,10 +87,12 @@ class Adaptive:
         settings = replace(settings, target=self._capacity.pod_slots(settings.target))
         self._found = current if self._found is None else self._found
         followed, reserve = self._best_plan(settings.late_fraction)
+        followed = max(followed, self._for_random_arrivals(settings.late_fraction))
+        reserve = self._bursts.reserve(reserve, self._lead, is_over=not demand.is_late)
         standing = self._backlog.standing(demand, startup=self._lead)
         wants = {
-            Basis.LOAD: max(followed, self._for_random_arrivals(settings.late_fraction), standing),
-            Basis.BURSTS: self._bursts.reserve(reserve, self._lead, is_over=not demand.is_late),
+            Basis.LOAD: max(self._without_a_sliver(followed, current, settings), standing),
+            Basis.BURSTS: self._without_a_sliver(reserve, current, settings),
             Basis.BACKLOG: self._backlog.catch_up(
                 demand,
                 self._replay,
@@ -113,10 +115,10 @@ class Adaptive:
         step = follow(wants[basis], ready, settings)
         self._needed = step.needed
 
-        hold = hold_seconds(self._lead)
-        held = self._held.record(max(wants[Basis.LOAD], wants[Basis.BURSTS]), seconds=hold, now=now)
+        lasting = max(followed, reserve, standing)
+        held = self._hold.record(lasting, pod_slots=settings.target, startup=self._lead, now=now)
         if step.replicas < (kept := min(current, pods_for(held, settings))):
-            step = step.overruled(kept, Rule.START_UP_HOLD, self._held.lasts_until(hold))
+            step = step.overruled(kept, Rule.START_UP_HOLD, self._hold.sinks_to((kept - 1) * settings.target))
 
         # Clients that each wait for an answer never let a queue grow, so the offered load can read less than they need.
         unfinished = demand.running + demand.waiting
@@ -134,7 +136,8 @@ class Adaptive:
         demand.observe(flow, ready=ready, target=target)
         is_short = ready < self._needed
         self._capacity.observe(demand, ready=ready, target=target, goal=goal, startup=startup, is_short=is_short)
-        self._replay.advance(demand, ready=ready, pod_slots=self._capacity.pod_slots(target), startup=startup)
+        pod_slots = self._capacity.pod_slots(target)
+        self._replay.advance(demand, ready=ready, pod_slots=pod_slots, startup=startup, spent=self._spent(goal))
         self._backlog.observe(demand, ready=ready, is_short=is_short, startup=self._startup)
         self._bursts.observe(demand, self._replay.present)
         self._trend.observe(demand, present=self._replay.present, recent=self._replay.recent, startup=startup)
@@ -170,6 +173,11 @@ class Adaptive:
         allowed = min(1, goal * tuned.ERLANG_SLACK ** (1 - self._spent(goal)))
         z = (math.sqrt(slope**2 - 1.2 * math.log(allowed)) - slope) / 0.6
         return mean + z * deviation
+
+    def _without_a_sliver(self, slots: float, pods: int, settings: Settings) -> float:
+        """A need that only grazes the next pod is mostly gone before that pod would be ready."""
+        sliver = tuned.SLIVER * (1 - self._spent(settings.late_fraction)) * min(settings.target, math.sqrt(slots))
+        return min(slots, max(pods * settings.target, slots - sliver))
 
     def _history_seconds(self, found_slots: float) -> float:
         """Far more pods than the load needs may be a reserve, and the lull the gap between two bursts."""

@@ -16,20 +16,30 @@ ARRIVAL_DEVIATIONS = 1
 
 # Plans
 PRESENT_SECONDS = 2
+"""A single second scores better, but reads too high where requests finish in step."""
 RECENT_SECONDS = 10
 MEAN_SECONDS = 60
-WIDEST_MARGIN = 8
+WIDEST_MARGIN = 5.7
 """In deviations of the load."""
-MEMORY_SECONDS = 2400
+MEMORY_SECONDS = 3600
+
+# Spare pods
+SLIVER = 0.3
+"""While none of the allowance is used, no pod is ordered for this share of its slots, or of the load's deviation."""
 HOLD_STARTUPS = 2
 LEAST_HOLD_SECONDS = 10
+"""In one hold, what a plan keeps beyond its need falls by a factor of e."""
+FADING_HOLDS = 1.6
+"""For the real fleet that takes so many,"""
+LINGERING_DEVIATIONS = 2
+"""and after one, it keeps at most so many deviations of the need."""
 
 # Choosing among the plans
 PRICE_AT_GOAL = 0.015
 """A plan that would have used the whole allowance ranks as if it cost this much more; at twice that, four times."""
 PRICE_OF_DEBT = 0.4
 """The most that is paid on top of that, once the real requests have used the allowance up."""
-DEBT_POWER = 2
+DEBT_POWER = 2.8
 """The higher, the later that price sets in."""
 BUDGET_SECONDS = 3600
 """Late requests count against the allowance for about this long."""
@@ -46,7 +56,9 @@ ERLANG_SLACK = 8
 CLEARING_STARTUPS = 0.5
 """New pods should clear the queue that they find in so many start-up times."""
 CHANCE_DEVIATIONS = 2
-"""So much of a high load is not expected to last until they are ready."""
+"""So much of a high load is not expected to last until they are ready,"""
+UNSPENT_DEVIATIONS = 2
+"""and so much more while none of the allowance is used."""
 
 # Trends
 TREND_SECONDS = 45
@@ -54,7 +66,7 @@ TREND_BEGINS_SECONDS = 90
 """The load that a scaler first meets has not risen; it was only unknown."""
 TREND_DEVIATIONS = 2
 """A rise within so many is chance."""
-TREND_CAUTION = 1
+TREND_CAUTION = 1.5
 """The slope that is allowed for, as a multiple of the one that is seen."""
 
 # Bursts

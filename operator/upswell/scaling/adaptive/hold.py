@@ -1,0 +1,47 @@
+"""How long a spare pod stays. One that goes too soon costs a start-up time twice: paid for, and waited for."""
+
+import math
+
+from upswell.scaling.adaptive import tuned
+from upswell.scaling.delays import RollingMax
+
+_LONGEST_HOLD = 1200
+_UNDERSHOOT = 0.05
+"""In pods. What is held sinks towards so much less than the need, since it would never quite reach the need itself."""
+
+
+def hold_seconds(startup: float) -> float:
+    return min(max(tuned.HOLD_STARTUPS * startup, tuned.LEAST_HOLD_SECONDS), _LONGEST_HOLD)
+
+
+class Hold:
+    """Slots that rise with the need at once, and sink towards it ever more slowly.
+
+    Pods far above the need go first, and within one hold. The last spare pod is the likeliest to be wanted again.
+    """
+
+    def __init__(self) -> None:
+        self._slots = self._floor = self._within_chance = self._at = 0.0
+        self._seconds = hold_seconds(0)
+        self._peaks = RollingMax[float]()
+
+    def record(self, needed: float, *, pod_slots: float, startup: float, now: float) -> float:
+        """Returns the slots to keep."""
+        self._seconds, self._floor = hold_seconds(startup), needed - _UNDERSHOOT * pod_slots
+        self._within_chance = needed + tuned.LINGERING_DEVIATIONS * math.sqrt(needed)
+        kept = math.exp(min(0, self._at - now) / (tuned.FADING_HOLDS * self._seconds))
+        faded = max(needed, self._floor + (self._slots - self._floor) * kept)
+        peak = self._peaks.record(needed, seconds=self._seconds, now=now)
+        self._slots, self._at = min(faded, max(peak, self._within_chance)), now
+        return self._slots
+
+    def sinks_to(self, slots: float) -> float | None:
+        """When, if the need stays as it is."""
+        if slots <= self._floor:
+            return None
+        faded = self._at + self._fading_seconds(self._slots, slots)
+        lapsed = max(self._at, self._peaks.exceeds_until(max(slots, self._within_chance), self._seconds))
+        return min(faded, lapsed + self._fading_seconds(self._within_chance, slots))
+
+    def _fading_seconds(self, start: float, end: float) -> float:
+        return tuned.FADING_HOLDS * self._seconds * math.log(max(1, (start - self._floor) / (end - self._floor)))
