@@ -2,6 +2,7 @@
 
 import difflib
 import enum
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from upswell.sources.exposition import Series, exported_names, find_lines
 
 _DISTRIBUTIONS = ("histogram", "summary")
 _PARTS = ("_bucket", "_count", "_sum")
+_NAME_END = rb"(?:_total)?(?:_sum|_count)?(?:[{ \t]|\Z)"
+_LONGEST_END = len("_total_count ")
 
 
 class Kind(enum.StrEnum):
@@ -49,8 +52,16 @@ def is_declared(page: bytes, selector: MetricSelector) -> bool:
 
 def _candidates(page: bytes, selector: MetricSelector) -> Iterator[str]:
     for stem, names in engines.spellings(selector.name):
-        if stem.encode() in page:
+        if _ends_a_name(page, stem.encode()):
             yield from names
+
+
+def _ends_a_name(page: bytes, stem: bytes) -> bool:
+    """Each candidate costs several passes over the page, and for a metric that is absent, at every scrape."""
+    if (first := page.find(stem)) < 0:
+        return False
+    end = page.rfind(stem) + len(stem) + _LONGEST_END
+    return bool(re.compile(re.escape(stem) + _NAME_END).search(page, first, end))
 
 
 def _kind(page: bytes, name: str, selector: MetricSelector) -> Kind | None:

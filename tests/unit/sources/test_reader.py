@@ -94,3 +94,17 @@ def test_unknown_is_never_zero(page, reason):
 @pytest.mark.parametrize("name", ["trtllm_kv_cache_utilization", "kv_cache_utilization"])
 def test_the_cache_gauges_of_tensorrt_llm_and_xllm(name):
     assert MetricReader(MetricSelector("gpu_cache_usage_perc")).read(f"{name} 0.8".encode(), now=0) == 0.8
+
+
+class CountedPage(bytes):
+    passes = 0
+
+    def find(self, needle, *start):
+        self.passes += not start
+        return super().find(needle, *start)
+
+
+def test_a_metric_that_is_absent_costs_few_passes_although_a_synonym_begins_another_name():
+    page = CountedPage(b"# TYPE vllm:num_requests_running gauge\nvllm:num_requests_running 3\n")
+    assert MetricReader(MetricSelector("request_success_total")).read(page, now=0).reason == "MetricNotFound"
+    assert 0 < page.passes <= 6
