@@ -1,4 +1,4 @@
-"""The generated cases on which Adaptive's constants are chosen, and the score that chooses them."""
+"""The generated cases on which Adaptive's constants are chosen, and their score for cost and lateness."""
 
 import math
 from typing import NamedTuple

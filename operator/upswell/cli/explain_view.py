@@ -14,7 +14,7 @@ _MEANINGS: dict[str, str] = {
     Rule.ACTIVATION: "any load at all gets activationScale pods",
     Rule.PANIC_HOLD: "nothing shrinks until a stable window has passed without a surge",
     Rule.BUSY: "a pod goes once the others have a slot for every running and waiting request",
-    Rule.START_UP_HOLD: "spare pods go one by one, more slowly the longer they take to start and the nearer the need",
+    Rule.START_UP_HOLD: "spare pods go in steps, and stay the longer the slower they are to start",
     Rule.UP_DELAY: "more pods must have been needed for the whole delay",
     Rule.DOWN_DELAY: "fewer pods must have been enough for the whole delay",
     Rule.WARM_UP: "a fresh scaler shrinks nothing until it has history",

@@ -9,6 +9,7 @@ import itertools
 
 from upswell.api.clock import parse_timestamp
 from upswell.kube.client import Json
+from upswell.scaling.recommendation import Rule
 
 _DRIFT_WRITES_PER_SECOND = 0.8
 _DRIFT_BURST = 30
@@ -101,4 +102,5 @@ def _has_drifted(old: Json, new: Json) -> bool:
 
 
 def _end(hold: Json) -> float:
-    return parse_timestamp(hold["until"]) if "until" in hold else 0
+    """That of Adaptive's hold moves with every reading, so it is no reason for a write of its own."""
+    return parse_timestamp(hold["until"]) if "until" in hold and hold.get("reason") != Rule.START_UP_HOLD else 0

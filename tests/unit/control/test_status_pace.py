@@ -1,3 +1,5 @@
+import pytest
+
 from upswell.control.status_pace import StatusPace
 
 
@@ -68,3 +70,9 @@ def test_asking_whether_to_wait_keeps_a_place_until_its_turn():
     assert [pace.must_wait("last", now=now) for now in (1, 2)] == [True, False]
     assert not pace.allows("later", status(), status(150), written_at=-60, now=2)
     assert pace.allows("last", status(), status(150), written_at=-60, now=2)
+
+
+@pytest.mark.parametrize(("rule", "is_written"), [("ScaleDownDelay", True), ("StartUpHold", False)])
+def test_a_new_end_of_a_hold_is_written_unless_it_moves_with_every_reading(rule, is_written):
+    old, new = (status() | {"hold": {"reason": rule, "until": f"2026-01-01T00:0{minute}:00Z"}} for minute in (1, 2))
+    assert StatusPace(now=0).allows("chat", old, new, written_at=-5, now=0) is is_written

@@ -37,15 +37,22 @@ def test_the_last_spare_pod_goes_although_the_need_fills_the_others_exactly(need
     assert pods_kept([40] + [need] * 900)[-1] == need / POD
 
 
+def test_no_spare_pod_outstays_twenty_minutes():
+    hold = Hold()
+    assert pods_kept([40, 16], startup=600, hold=hold) == [10, 10]
+    assert hold.sinks_to(16) == 1200
+    assert pods_kept([16] * 1199, startup=600, hold=hold, since=2)[-2:] == [8, 4]
+
+
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.lists(st.integers(0, 200), min_size=1, max_size=20), st.integers(0, 100), st.sampled_from([0, 8, 30]))
-def test_the_next_pod_goes_when_it_was_said_to(before, need, startup):
+def test_the_hold_ends_when_it_was_said_to(before, need, startup):
     hold, needs = Hold(), [201, *before, need]
     pods = pods_kept(needs, startup=startup, hold=hold)[-1]
-    if pods > math.ceil(need / POD):
-        said = hold.sinks_to((pods - 1) * POD)
+    if pods > (needed := math.ceil(need / POD)):
+        said = hold.sinks_to(needed * POD)
         later = pods_kept([need] * 600, startup=startup, hold=hold, since=len(needs))
-        assert len(needs) + later.count(pods) == pytest.approx(said, abs=2)
+        assert len(needs) + later.index(needed) == pytest.approx(said, abs=2)
 
 
 def test_no_time_is_named_for_going_below_the_need():

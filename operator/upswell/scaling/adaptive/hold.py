@@ -6,6 +6,7 @@ from upswell.scaling.adaptive import tuned
 from upswell.scaling.delays import RollingMax
 
 _LONGEST_HOLD = 1200
+"""No spare pod stays longer, however slowly it fades."""
 _UNDERSHOOT = 0.05
 """In pods. What is held sinks towards so much less than the need, since it would never quite reach the need itself."""
 
@@ -23,7 +24,7 @@ class Hold:
     def __init__(self) -> None:
         self._slots = self._floor = self._within_chance = self._at = 0.0
         self._seconds = hold_seconds(0)
-        self._peaks = RollingMax[float]()
+        self._peaks, self._oldest_peaks = RollingMax[float](), RollingMax[float](slot=10)
 
     def record(self, needed: float, *, pod_slots: float, startup: float, now: float) -> float:
         """Returns the slots to keep."""
@@ -32,7 +33,8 @@ class Hold:
         kept = math.exp(min(0, self._at - now) / (tuned.FADING_HOLDS * self._seconds))
         faded = max(needed, self._floor + (self._slots - self._floor) * kept)
         peak = self._peaks.record(needed, seconds=self._seconds, now=now)
-        self._slots, self._at = min(faded, max(peak, self._within_chance)), now
+        oldest = self._oldest_peaks.record(needed, seconds=_LONGEST_HOLD, now=now)
+        self._slots, self._at = min(faded, oldest, max(peak, self._within_chance)), now
         return self._slots
 
     def sinks_to(self, slots: float) -> float | None:
@@ -41,7 +43,8 @@ class Hold:
             return None
         faded = self._at + self._fading_seconds(self._slots, slots)
         lapsed = max(self._at, self._peaks.exceeds_until(max(slots, self._within_chance), self._seconds))
-        return min(faded, lapsed + self._fading_seconds(self._within_chance, slots))
+        latest = max(self._at, self._oldest_peaks.exceeds_until(slots, _LONGEST_HOLD))
+        return min(faded, latest, lapsed + self._fading_seconds(self._within_chance, slots))
 
     def _fading_seconds(self, start: float, end: float) -> float:
         return tuned.FADING_HOLDS * self._seconds * math.log(max(1, (start - self._floor) / (end - self._floor)))

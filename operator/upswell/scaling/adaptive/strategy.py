@@ -118,7 +118,7 @@ class Adaptive:
         lasting = max(followed, reserve, standing)
         held = self._hold.record(lasting, pod_slots=settings.target, startup=self._lead, now=now)
         if step.replicas < (kept := min(current, pods_for(held, settings))):
-            step = step.overruled(kept, Rule.START_UP_HOLD, self._hold.sinks_to((kept - 1) * settings.target))
+            step = step.overruled(kept, Rule.START_UP_HOLD, self._hold.sinks_to(step.replicas * settings.target))
 
         # Clients that each wait for an answer never let a queue grow, so the offered load can read less than they need.
         unfinished = demand.running + demand.waiting
