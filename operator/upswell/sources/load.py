@@ -92,6 +92,8 @@ class LoadReader:
             self._samplers[page] = Sampler(
                 self._fetcher, suggest_names=page.type is SourceType.POD, stalls=self._stalls
             )
+        for page, wanted in self._wanted.items():
+            self._samplers[page].optional = {metric for metric in wanted if (page, metric) not in self._keys}
 
     def _configure_flows(self, spec: Spec) -> None:
         sources = spec.metrics_sources if spec.scaling_strategy is Strategy.ADAPTIVE else ()

@@ -4,7 +4,7 @@ import asyncio
 import math
 import random
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import NamedTuple
@@ -65,6 +65,8 @@ class _Scrapes:
 class Sampler:
     def __init__(self, fetcher: Fetcher, *, suggest_names: bool, stalls: Stalls | None = None) -> None:
         """Names come from the reply's body, so `suggest_names` is for a tenant's own pods only."""
+        self.optional: Collection[Wanted] = ()
+        """Nobody is told that these are absent, so the slow search for similar names is skipped."""
         self._fetcher = fetcher
         self._suggest_names = suggest_names
         self._stalls = stalls or Stalls()
@@ -194,6 +196,8 @@ class Sampler:
     ) -> float | Problem:
         reading = reader.read(page, now=now, quiet_after=stable_window, held_up=held_up)
         if not (self._suggest_names and isinstance(reading, Problem) and reading.reason == NOT_FOUND):
+            return reading
+        if isinstance(reader, MetricReader) and reader.selector in self.optional:
             return reading
         made_at, hint = self._suggestions.get(reader.selector, (-math.inf, ""))
         if now - made_at > _SUGGEST_EVERY:

@@ -85,3 +85,11 @@ def test_the_start_up_time_is_the_median_of_the_newest_pods():
 
 def test_a_pod_that_restarted_or_turned_ready_hours_later_tells_nothing():
     assert usual_startup([life("01:00:00", "01:05:00", restarts=1), life("01:00:00", "04:00:00"), Life()]) is None
+
+
+@pytest.mark.parametrize(("exported", "sought"), [(VLLM[0], []), ("running", ["num_requests_running"])])
+async def test_similar_names_are_sought_only_for_the_sources_own_metric(flow_of, monkeypatch, exported, sought):
+    asked = []
+    monkeypatch.setattr(sampler, "suggestion", lambda page, name: asked.append(name) or "")
+    await flow_of((exported, None, None), pod_source("num_requests_running"))
+    assert asked == sought
