@@ -22,7 +22,9 @@ from upswell.kube.resources import AUTOSCALERS, DEPLOYMENTS, EVENTS
 from upswell.sandbox.operator_process import run_operator
 from upswell.sources.exposition import find_lines
 
-PODS_EACH, TARGET = 2, 10
+PODS_EACH = 2
+TARGETS = {"KPA": 10, "Adaptive": 14}
+"""Adaptive's is a pod's slots, and includes the headroom."""
 STEADY_LOAD = 6, 9
 """Each reading is drawn from this range, which always calls for two pods."""
 PROMETHEUS_SECONDS = 15
@@ -69,9 +71,9 @@ class Bench:
 
         await eventually(controllers_are_done, 600, interval=3)
 
-    async def autoscale(self, names):
-        source = pod_source(METRIC, TARGET, port=self.pods.port)
-        bodies = (autoscaler(source, name=name, maxReplicas=4) for name in names)
+    async def autoscale(self, names, strategy):
+        source = pod_source(METRIC, TARGETS[strategy], port=self.pods.port)
+        bodies = (autoscaler(source, name=name, maxReplicas=4, scalingStrategy=strategy) for name in names)
         await asyncio.gather(*(self.kube.create(AUTOSCALERS.path(NAMESPACE), body) for body in bodies))
 
     async def settle(self, count):
@@ -182,17 +184,17 @@ class Bench:
         return time.monotonic() - started
 
 
-async def run(count, seconds):
+async def run(count, seconds, strategy):
     names = [f"model-{number}" for number in range(count)]
     few, rest = names[: count // 10], names[count // 10 :]
     async with cluster_of_page_pods() as (sandbox, kube, pods), run_operator(sandbox.kubeconfig) as operator:
         bench = Bench(sandbox, kube, pods, operator)
         await bench.deploy(few)
-        await bench.autoscale(few)
+        await bench.autoscale(few, strategy)
         await bench.deploy(rest)
         await bench.settle(len(few))
         small = await bench.measure(few, min(seconds, PROMETHEUS_SECONDS))
-        await bench.autoscale(rest)
+        await bench.autoscale(rest, strategy)
         await bench.settle(count)
         await bench.await_last_event()
         figures = await bench.measure(names, seconds)
@@ -211,10 +213,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--autoscalers", type=int, default=1000, help="growth compares these with a tenth of them")
     parser.add_argument("--seconds", type=int, default=60, help="how long to measure")
+    parser.add_argument("--strategy", choices=TARGETS, default="KPA")
     options = parser.parse_args()
     if options.autoscalers < SURGES or options.seconds < 1:
         parser.error(f"it takes at least {SURGES} autoscalers and 1 second")
-    print(json.dumps(uvloop.run(run(options.autoscalers, options.seconds))))
+    print(json.dumps(uvloop.run(run(options.autoscalers, options.seconds, options.strategy))))
 
 
 if __name__ == "__main__":
