@@ -62,6 +62,7 @@ class ControlPlane:
         self.logs.mkdir(exist_ok=True)
         self.credentials = Credentials(folder / "pki", [LOOPBACK, address, str(SERVICE_RANGE[1]), *other_addresses])
         self.credentials.write_kubeconfig(self.kubeconfig, self.server)
+        self._trust = ssl.create_default_context(cafile=self.credentials.authority)
         self._write_kubectl()
 
     @property
@@ -129,13 +130,6 @@ class ControlPlane:
             raise SandboxError(f"kubectl {shlex.join(map(str, arguments))} failed: {errors.decode().strip()}")
         return output.decode()
 
-    async def succeeds(self, *kubectl_arguments: str) -> bool:
-        try:
-            await self.kubectl("--request-timeout=5s", *kubectl_arguments)
-        except SandboxError:
-            return False
-        return True
-
     async def _serves(self) -> bool:
         if etcd := self.processes.get(ETCD):
             etcd.require_running()
@@ -145,14 +139,13 @@ class ControlPlane:
         return await self.read(path) is not None
 
     async def read(self, path: str) -> str | None:
-        """What the API server has at the path, if it is up. Polling with kubectl would take half a core from it."""
-        trust = ssl.create_default_context(cafile=self.credentials.authority)
+        """What the API server has at the path, if it is up. Polling with kubectl would slow its start."""
         headers = {"Authorization": f"Bearer {self.credentials.token}"}
         with contextlib.suppress(aiohttp.ClientError, OSError):
             async with (
                 asyncio.timeout(5),
                 aiohttp.ClientSession(headers=headers) as session,
-                session.get(self.server + path, ssl=trust) as response,
+                session.get(self.server + path, ssl=self._trust) as response,
             ):
                 return await response.text() if response.ok else None
         return None
@@ -160,9 +153,14 @@ class ControlPlane:
     async def install_crds(self) -> None:
         if files := [f"--filename={path}" for path in crd_files()]:
             await self.kubectl("apply", "--server-side", "--validate=false", *files)
-            await self.processes[API_SERVER].until(
-                lambda: self.succeeds("wait", "--for=condition=Established", "--timeout=5s", *files)
-            )
+            await self.processes[API_SERVER].until(lambda: self._are_established(files))
+
+    async def _are_established(self, files: Sequence[str]) -> bool:
+        try:
+            await self.kubectl("--request-timeout=5s", "wait", "--for=condition=Established", "--timeout=5s", *files)
+        except SandboxError:
+            return False
+        return True
 
     @property
     def _kubectl_settings(self) -> dict[str, str]:
