@@ -135,14 +135,13 @@ async def keep_kopf_running(
             await vault.close()  # It has the connections, and kopf skips this when it is cancelled.
         log.debug("kopf stopped and will start again: %s", [repr(it) for it in results if isinstance(it, Exception)])
 
-    asyncio.get_running_loop().set_exception_handler(_report_lost_error)
     while True:
         await run_once()
         await asyncio.sleep(_RESTART_PAUSE)
         await before_restart()
 
 
-def _report_lost_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+def report_lost_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     """Of watchers that fail together, kopf looks at one. Our own watches name the fault in a line."""
     task = context.get("future")
     if isinstance(task, asyncio.Task) and task.get_name().startswith(_WATCHER):

@@ -92,6 +92,7 @@ class _Operator:
 
     async def run(self) -> None:
         self._claim_signals()
+        asyncio.get_running_loop().set_exception_handler(handlers.report_lost_error)
         work, stop = asyncio.create_task(self._work()), asyncio.create_task(self._stop.wait())
         await asyncio.wait([work, stop], return_when=asyncio.FIRST_COMPLETED)
         stop.cancel()

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import weakref
 
 import kopf
@@ -16,10 +17,25 @@ def watchers():
 
 
 @pytest.fixture(autouse=True)
-async def signals_and_lost_errors_stay_with_pytest(monkeypatch):
-    monkeypatch.setattr(asyncio.get_running_loop(), "add_signal_handler", lambda *_: None)
+async def the_operators_loop_without_its_signals(monkeypatch):
+    loop = asyncio.get_running_loop()
+    monkeypatch.setattr(loop, "add_signal_handler", lambda *_: None)
+    loop.set_exception_handler(handlers.report_lost_error)
     yield
-    asyncio.get_running_loop().set_exception_handler(None)
+    loop.set_exception_handler(None)
+
+
+@contextlib.asynccontextmanager
+async def running_kopf(registry, namespace, *resources, settings=None, before_restart=None):
+    options = {"resources": resources, "reclaim_signals": lambda: None, "before_restart": before_restart}
+    running = asyncio.create_task(
+        handlers.keep_kopf_running(registry, settings or handlers.new_settings(), (namespace,), **options)
+    )
+    try:
+        yield running
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
 
 
 async def test_kopf_keeps_nothing_of_an_object_so_a_missed_deletion_leaks_nothing(kube, namespace):
@@ -33,16 +49,9 @@ async def test_kopf_keeps_nothing_of_an_object_so_a_missed_deletion_leaks_nothin
         garbage.collect_all()
         return memos and all(memo() is None for memo in memos)
 
-    options = {"resources": (AUTOSCALERS, SERVICE_ACCOUNTS), "reclaim_signals": lambda: None, "before_restart": None}
-    running = asyncio.create_task(
-        handlers.keep_kopf_running(registry, handlers.new_settings(), (namespace,), **options)
-    )
-    try:
+    async with running_kopf(registry, namespace, AUTOSCALERS, SERVICE_ACCOUNTS) as running:
         await eventually(all_are_forgotten, interval=0.5)
         assert not running.done()
-    finally:
-        running.cancel()
-        await asyncio.wait([running])
 
 
 async def test_a_watcher_that_fails_takes_the_others_with_it_and_none_is_kept(cluster, namespace, monkeypatch, caplog):
@@ -74,32 +83,24 @@ async def test_a_watcher_that_fails_takes_the_others_with_it_and_none_is_kept(cl
         relay.intercept = refuse_one_kind_once_the_other_is_watched
         registry = handlers.new_registry(client.credentials, None, AUTOSCALERS)
         kopf.on.event("v1", "pods", registry=registry)(lambda **_: None)
-        options = {"resources": (AUTOSCALERS, PODS), "reclaim_signals": lambda: None, "before_restart": stay_stopped}
         for failing in AUTOSCALERS, PODS:  # noqa: B007
             watched.clear()
             restarted.clear()
-            running = asyncio.create_task(handlers.keep_kopf_running(registry, settings, (namespace,), **options))
-            try:
+            async with running_kopf(
+                registry, namespace, AUTOSCALERS, PODS, settings=settings, before_restart=stay_stopped
+            ):
                 await eventually(restarted.is_set)
                 assert watched
                 assert watchers() == []
                 await eventually(nothing_holds_them, interval=0.5)
                 assert "Unclosed" not in caplog.text
-            finally:
-                running.cancel()
 
 
 async def test_of_errors_that_nobody_looked_at_only_a_watchers_goes_unreported(kube, namespace, caplog):
-    registry = handlers.new_registry(kube.credentials, None, AUTOSCALERS)
-    options = {"resources": (AUTOSCALERS,), "reclaim_signals": lambda: None, "before_restart": None}
-    running = asyncio.create_task(
-        handlers.keep_kopf_running(registry, handlers.new_settings(), (namespace,), **options)
-    )
-
     async def fail():
         raise OSError(asyncio.current_task().get_name())
 
-    try:
+    async with running_kopf(handlers.new_registry(kube.credentials, None, AUTOSCALERS), namespace, AUTOSCALERS):
         (watcher,) = await eventually(watchers)
         await asyncio.wait([asyncio.create_task(fail(), name=name) for name in (watcher.get_name(), "ours")])
 
@@ -108,6 +109,3 @@ async def test_of_errors_that_nobody_looked_at_only_a_watchers_goes_unreported(k
             return [str(record.exc_info[1]) for record in caplog.records if "never retrieved" in record.message]
 
         assert await eventually(reported) == ["ours"]
-    finally:
-        running.cancel()
-        await asyncio.wait([running])
