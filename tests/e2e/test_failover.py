@@ -91,7 +91,7 @@ async def test_an_upgrade_renews_the_pods_and_the_crd_and_changes_no_count(
         (newer / "files/podautoscalers.yaml").write_text(yaml.safe_dump(crd))
         old_pods, workload = await release.pods(), await kube.get(DEPLOYMENTS.path(chat.namespace, "chat"))
 
-        await release.apply("--reuse-values", chart=newer, podAnnotations={"upgraded": "yes"})
+        await release.apply("--reset-then-reuse-values", chart=newer, podAnnotations={"upgraded": "yes"})
         leader = await release.leader()
 
         def has_led_past_its_first_window():

@@ -117,7 +117,7 @@ async def test_an_upgrade_that_replaces_every_pod_of_ours_leaves_sleepers_asleep
     certificate = (await kube.get(SECRETS.path(NAMESPACE, f"{release.name}-link")))["data"]
     stamp = {"podAnnotations": {"upgraded": str(time.time())}}
 
-    await release.apply("--reuse-values", **stamp, activation={"activator": stamp})
+    await release.apply("--reset-then-reuse-values", **stamp, activation={"activator": stamp})
     await release.leader()
 
     assert not old_pods & ((await release.pods(*COMPONENTS)).keys())
@@ -131,7 +131,9 @@ async def test_an_upgrade_that_would_strand_a_sleeper_is_refused(cluster, kube, 
 
     async def upgrade(namespaces):
         values = {"activation": {"namespaces": namespaces}}
-        return await release.helm("upgrade", CHART, "--reuse-values", "--dry-run=server", values=values, check=False)
+        return await release.helm(
+            "upgrade", CHART, "--reset-then-reuse-values", "--dry-run=server", values=values, check=False
+        )
 
     for namespaces in [], ["default"]:
         assert f"{namespace}/direct" in (await upgrade(namespaces)).stderr
