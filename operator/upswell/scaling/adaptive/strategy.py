@@ -86,13 +86,14 @@ class Adaptive:
         self._startup = self._startup if startup is None else startup
         settings = replace(settings, target=self._capacity.pod_slots(settings.target))
         self._found = current if self._found is None else self._found
-        followed, reserve = self._best_plan(settings.late_fraction)
-        followed = max(followed, self._for_random_arrivals(settings.late_fraction))
+        spent = self._spent(settings.late_fraction)
+        followed, reserve = self._best_plan(settings.late_fraction, spent)
+        followed = max(followed, self._for_random_arrivals(settings.late_fraction, spent))
         reserve = self._bursts.reserve(reserve, self._lead, is_over=not demand.is_late)
         standing = self._backlog.standing(demand, startup=self._lead)
         wants = {
-            Basis.LOAD: max(self._without_a_sliver(followed, current, settings), standing),
-            Basis.BURSTS: self._without_a_sliver(reserve, current, settings),
+            Basis.LOAD: max(_without_a_sliver(followed, current, settings.target, spent), standing),
+            Basis.BURSTS: _without_a_sliver(reserve, current, settings.target, spent),
             Basis.BACKLOG: self._backlog.catch_up(
                 demand,
                 self._replay,
@@ -152,17 +153,17 @@ class Adaptive:
         unseen = demand.requests / demand.seconds * max(0, tuned.PRIOR_SECONDS - demand.seconds)
         return min(1, (demand.late_requests / goal + unseen * tuned.PRIOR_SPENT) / max(1, demand.requests + unseen))
 
-    def _best_plan(self, goal: float) -> tuple[float, float]:
+    def _best_plan(self, goal: float, spent: float) -> tuple[float, float]:
         """The slots that following the load asks for, and the reserve."""
         replay = self._replay
         used = replay.late / (max(1, replay.requests) * goal)
-        debt = tuned.PRICE_OF_DEBT * self._spent(goal) ** tuned.DEBT_POWER
+        debt = tuned.PRICE_OF_DEBT * spent**tuned.DEBT_POWER
         rank = np.log(replay.cost) + used * (tuned.PRICE_AT_GOAL * used + debt)
         weights = np.exp(np.maximum((rank.min() - rank) / tuned.INDIFFERENCE, -50))
         weights /= weights.sum()
         return replay.followed(weights.sum(axis=0)), float(weights.sum(axis=1) @ replay.reserves)
 
-    def _for_random_arrivals(self, goal: float) -> float:
+    def _for_random_arrivals(self, goal: float, spent: float) -> float:
         """Erlang's slots for the load that new pods will meet. Hindsight over a lucky stretch settles for fewer."""
         # At z deviations above the mean, about exp(-1.2 z - 0.3 z^2) of the requests wait (Halfin and Whitt).
         # Of those, exp(-z * deviation / service time) wait for over a second.
@@ -170,17 +171,18 @@ class Adaptive:
         mean += min(self._trend.growth * (tuned.MEAN_SECONDS + self._lead), mean)
         deviation = math.sqrt(mean)
         slope = 1.2 + deviation / self.demand.service_seconds
-        allowed = min(1, goal * tuned.ERLANG_SLACK ** (1 - self._spent(goal)))
+        allowed = min(1, goal * tuned.ERLANG_SLACK ** (1 - spent))
         z = (math.sqrt(slope**2 - 1.2 * math.log(allowed)) - slope) / 0.6
         return mean + z * deviation
-
-    def _without_a_sliver(self, slots: float, pods: int, settings: Settings) -> float:
-        """A need that only grazes the next pod is mostly gone before that pod would be ready."""
-        sliver = tuned.SLIVER * (1 - self._spent(settings.late_fraction)) * min(settings.target, math.sqrt(slots))
-        return min(slots, max(pods * settings.target, slots - sliver))
 
     def _history_seconds(self, found_slots: float) -> float:
         """Far more pods than the load needs may be a reserve, and the lull the gap between two bursts."""
         is_reserve = found_slots > tuned.RESERVE_RATIO * self._replay.mean
         waited = is_reserve * min(tuned.RESERVE_STARTUPS * self._lead, tuned.RESERVE_SECONDS)
         return max(waited, hold_seconds(self._lead))
+
+
+def _without_a_sliver(slots: float, pods: int, pod_slots: float, spent: float) -> float:
+    """A need that only grazes the next pod is mostly gone before that pod would be ready."""
+    sliver = tuned.SLIVER * (1 - spent) * min(pod_slots, math.sqrt(slots))
+    return min(slots, max(pods * pod_slots, slots - sliver))
