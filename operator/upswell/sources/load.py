@@ -89,11 +89,11 @@ class LoadReader:
             self._samplers.pop(page).close()
             self._servers.pop(page, None)
         for page in self._wanted.keys() - self._samplers.keys():
-            self._samplers[page] = Sampler(
-                self._fetcher, suggest_names=page.type is SourceType.POD, stalls=self._stalls
-            )
+            self._samplers[page] = Sampler(self._fetcher, stalls=self._stalls)
         for page, wanted in self._wanted.items():
-            self._samplers[page].optional = {metric for metric in wanted if (page, metric) not in self._keys}
+            # A tenant may see the names of its own pods only. Nobody is told of Adaptive's further metrics.
+            reported = {it for it in wanted if isinstance(it, Activity) or (page, it) in self._keys}
+            self._samplers[page].suggest_for = reported if page.type is SourceType.POD else ()
 
     def _configure_flows(self, spec: Spec) -> None:
         sources = spec.metrics_sources if spec.scaling_strategy is Strategy.ADAPTIVE else ()

@@ -63,12 +63,10 @@ class _Scrapes:
 
 
 class Sampler:
-    def __init__(self, fetcher: Fetcher, *, suggest_names: bool, stalls: Stalls | None = None) -> None:
-        """Names come from the reply's body, so `suggest_names` is for a tenant's own pods only."""
-        self.optional: Collection[Wanted] = ()
-        """Nobody is told that these are absent, so the slow search for similar names is skipped."""
+    def __init__(self, fetcher: Fetcher, *, stalls: Stalls | None = None) -> None:
+        self.suggest_for: Collection[Wanted] = ()
+        """If one of these is absent, similar names are sought. That is slow, and shows names from the reply's body."""
         self._fetcher = fetcher
-        self._suggest_names = suggest_names
         self._stalls = stalls or Stalls()
         self._sampled_at = math.inf
         self._servers: Sequence[Server] = ()
@@ -189,21 +187,17 @@ class Sampler:
                 scrapes.readers = {metric: scrapes.readers.get(metric) or _new_reader(metric) for metric in metrics}
                 scrapes.metrics = metrics
             for metric, reader in scrapes.readers.items():
-                scrapes.readings[metric] = self._read(reader, page, now, stable_window, held_up=lost > 0)
+                reading = reader.read(page, now=now, quiet_after=stable_window, held_up=lost > 0)
+                if isinstance(reading, Problem) and reading.reason == NOT_FOUND and metric in self.suggest_for:
+                    reading = Problem(NOT_FOUND, reading.message + self._suggestion(reader.selector, page, now))
+                scrapes.readings[metric] = reading
 
-    def _read(
-        self, reader: MetricReader | ActivityReader, page: bytes, now: float, stable_window: float, *, held_up: bool
-    ) -> float | Problem:
-        reading = reader.read(page, now=now, quiet_after=stable_window, held_up=held_up)
-        if not (self._suggest_names and isinstance(reading, Problem) and reading.reason == NOT_FOUND):
-            return reading
-        if isinstance(reader, MetricReader) and reader.selector in self.optional:
-            return reading
-        made_at, hint = self._suggestions.get(reader.selector, (-math.inf, ""))
+    def _suggestion(self, selector: MetricSelector, page: bytes, now: float) -> str:
+        made_at, hint = self._suggestions.get(selector, (-math.inf, ""))
         if now - made_at > _SUGGEST_EVERY:
-            hint = suggestion(page, reader.selector.name)
-            self._suggestions[reader.selector] = now, hint
-        return Problem(NOT_FOUND, reading.message + hint)
+            hint = suggestion(page, selector.name)
+            self._suggestions[selector] = now, hint
+        return hint
 
     def _reading(self, server: Server, metric: Wanted) -> float | Problem:
         scrapes = self._scrapes.get(server.id)

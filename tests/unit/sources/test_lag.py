@@ -28,7 +28,7 @@ class Rig:
         """For how long the operator stands still after the next page has been made."""
         self.error = None
         self.hung = set()
-        self.sampler = Sampler(self, suggest_names=False, stalls=self.stalls)
+        self.sampler = Sampler(self, stalls=self.stalls)
 
     def run_for(self, seconds):
         for _ in range(round(seconds * 8)):

@@ -16,7 +16,8 @@ class Fleet:
 
     def __init__(self, pages, suggest_names=True):
         self.pages, self.asked, self.ready_since = list(pages), [], {}
-        self.sampler = Sampler(self, suggest_names=suggest_names)
+        self.sampler = Sampler(self)
+        self.sampler.suggest_for = [LOAD] if suggest_names else []
 
     async def get(self, url):
         self.asked.append(url.origin.port)
