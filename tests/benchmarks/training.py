@@ -90,7 +90,16 @@ def spike(draw, time):
     return rates
 
 
-KINDS = (steady, steps, ramp, wave, drift, on_and_off, heavy_tails, self_exciting, spike)
+def rollout(draw, time):
+    """A new revision, which gets a trickle at first and then all the traffic, at once or in stages."""
+    shares, start = np.full(len(time), draw.between(0.02, 0.5)), 0
+    for share in *np.sort(draw.uniform(shares[0], 1, draw.randint(3))), 1:
+        start += int(draw.between(10, 300))
+        shares[start:] = share
+    return shares * (steady, drift, wave)[draw.randint(3)](draw, time) ** draw.uniform()
+
+
+KINDS = (steady, steps, ramp, wave, drift, on_and_off, heavy_tails, self_exciting, spike, rollout)
 
 
 class Case(NamedTuple):

@@ -9,11 +9,11 @@ from upswell.scaling.adaptive.hold import Hold
 POD = 4
 
 
-def pods_kept(needs, *, startup=60, hold=None, since=0):
+def pods_kept(needs, *, startup=60, hold=None, since=0, unevenness=1):
     """For a need in slots at each second."""
     hold = hold or Hold()
-    slots = (hold.record(need, pod_slots=POD, startup=startup, now=now) for now, need in enumerate(needs, since))
-    return [math.ceil(it / POD) for it in slots]
+    options = {"pod_slots": POD, "startup": startup, "unevenness": unevenness}
+    return [math.ceil(hold.record(need, now=now, **options) / POD) for now, need in enumerate(needs, since)]
 
 
 def test_a_rise_is_followed_at_once():
@@ -24,6 +24,11 @@ def test_each_spare_pod_stays_longer_than_the_one_above_it():
     kept = pods_kept([52] + [38] * 900)
     assert 0 < kept.count(13) < kept.count(12) < kept.count(11)
     assert kept[-1] == 10
+
+
+def test_a_load_twice_as_uneven_keeps_its_spare_pods_twice_as_long():
+    even, uneven = (pods_kept([48] + [38] * 900, unevenness=it).index(10) for it in (1, 2))
+    assert uneven == pytest.approx(2 * even, abs=2)
 
 
 def test_after_two_start_up_times_no_more_stay_than_chance_could_fill():
@@ -41,7 +46,7 @@ def test_no_spare_pod_outstays_twenty_minutes():
     hold = Hold()
     assert pods_kept([40, 16], startup=600, hold=hold) == [10, 10]
     assert hold.sinks_to(16) == 1200
-    assert pods_kept([16] * 1199, startup=600, hold=hold, since=2)[-2:] == [8, 4]
+    assert pods_kept([16] * 1199, startup=600, hold=hold, since=2)[-2:] == [7, 4]
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

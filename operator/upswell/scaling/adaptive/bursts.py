@@ -1,4 +1,4 @@
-"""From the reserve that suited the past to the one to keep."""
+"""How bursty the load is, and what that adds to the plan that suited the past."""
 
 import math
 
@@ -8,6 +8,10 @@ from upswell.scaling.delays import RollingMax
 
 _LEVEL = 0.01
 """A load this close to its average has become the usual one."""
+_STEADIEST, _WILDEST = 0.2, 8
+"""Bounds on one second's scatter, so that a lone spike does not make the load uneven for long."""
+_HIGHEST_PEAK = 8
+"""As a multiple of the average. A higher one adds no more risk."""
 
 
 class Bursts:
@@ -18,12 +22,26 @@ class Bursts:
         self._sum = self._sum_of_squares = 0.0
         self._peaks, self._burst_peaks, self._averages, self._presents = (RollingMax[float](slot=5) for _ in range(4))
         self._count = 0
+        self._scatter = 1.0
         self._peak_before: float | None = None
         """During a burst, the peak of those before it."""
 
-    def observe(self, demand: Demand, present: float) -> None:
+    @property
+    def unevenness(self) -> float:
+        """How far the load strays from its average, where 1 is as far as random arrivals do."""
+        return math.sqrt(self._scatter)
+
+    @property
+    def risk(self) -> float:
+        """A factor on a plan's lateness. A few peaks decide that of a bursty load, so hindsight flatters the plan."""
+        peaked = min((self._burst_peak + 1) / (self._average + 1), _HIGHEST_PEAK)
+        return math.sqrt(peaked) * (tuned.RECURRING_RISK if self._count > 1 else 1)
+
+    def observe(self, demand: Demand, *, present: float, average: float) -> None:
         load, now, kept = demand.offered, demand.seconds, 1 - 1 / tuned.MEMORY_SECONDS
         self._count_bursts(present)
+        scatter = min(max((load - average) ** 2 / (average + 0.5), _STEADIEST), _WILDEST)
+        self._scatter += (scatter - self._scatter) / min(now + 20, tuned.SCATTER_SECONDS)
         self._average += (load - self._average) / tuned.SUSTAINED_SECONDS
         self._peak = self._peaks.record(load, seconds=tuned.PATIENCE_SECONDS, now=now)
         self._burst_peak = self._burst_peaks.record(load, seconds=tuned.BURST_PATIENCE_SECONDS, now=now)
@@ -36,7 +54,7 @@ class Bursts:
     def reserve(self, fitted: float, startup: float, *, is_over: bool) -> float:
         """It lapses once no load has needed it for long, and is larger while few bursts have been seen."""
         peak = self._burst_peak if self._count > 1 else self._peak
-        reserve = min(fitted * (1 - tuned.HAIR), peak)
+        reserve = min(fitted, peak)
         usual = self._sustained + tuned.USUAL_DEVIATIONS * math.sqrt(self._sustained)
         if reserve <= usual:
             return reserve

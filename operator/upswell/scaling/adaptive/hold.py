@@ -23,14 +23,15 @@ class Hold:
 
     def __init__(self) -> None:
         self._slots = self._floor = self._within_chance = self._at = 0.0
-        self._seconds = hold_seconds(0)
+        self._seconds = self._fading = hold_seconds(0)
         self._peaks, self._oldest_peaks = RollingMax[float](), RollingMax[float](slot=10)
 
-    def record(self, needed: float, *, pod_slots: float, startup: float, now: float) -> float:
+    def record(self, needed: float, *, pod_slots: float, startup: float, unevenness: float, now: float) -> float:
         """Returns the slots to keep."""
         self._seconds, self._floor = hold_seconds(startup), needed - _UNDERSHOOT * pod_slots
+        self._fading = tuned.FADING_HOLDS * self._seconds * unevenness
         self._within_chance = needed + tuned.LINGERING_DEVIATIONS * math.sqrt(needed)
-        kept = math.exp(min(0, self._at - now) / (tuned.FADING_HOLDS * self._seconds))
+        kept = math.exp(min(0, self._at - now) / self._fading)
         faded = max(needed, self._floor + (self._slots - self._floor) * kept)
         peak = self._peaks.record(needed, seconds=self._seconds, now=now)
         oldest = self._oldest_peaks.record(needed, seconds=_LONGEST_HOLD, now=now)
@@ -47,4 +48,4 @@ class Hold:
         return min(faded, latest, lapsed + self._fading_seconds(self._within_chance, slots))
 
     def _fading_seconds(self, start: float, end: float) -> float:
-        return tuned.FADING_HOLDS * self._seconds * math.log(max(1, (start - self._floor) / (end - self._floor)))
+        return self._fading * math.log(max(1, (start - self._floor) / (end - self._floor)))

@@ -53,14 +53,14 @@ class Replay:
         return self._averages[2]
 
     @property
-    def _average(self) -> float:
+    def average(self) -> float:
         """The offered load of about the last minute."""
         return self._averages[3]
 
     @property
     def mean(self) -> float:
         """The average, or less if the load has fallen since."""
-        return min(self.recent, self._average)
+        return min(self.recent, self.average)
 
     @property
     def _expected(self) -> float:
@@ -69,7 +69,7 @@ class Replay:
     @property
     def _loads(self) -> list[float]:
         """What the columns follow."""
-        return [self._averages[0], self._expected, self.recent, self._average]
+        return [self._averages[0], self._expected, self.recent, self.average]
 
     def followed(self, shares: Floats) -> float:
         """The slots that a mix of the columns asks for now."""
@@ -103,7 +103,7 @@ class Replay:
         A queue is work to be done once, not a load that lasts, so it may at most double the slots that the load needs.
         """
         lead, service, load = startup + _PLAN_EVERY / 2, demand.service_seconds, self._expected
-        lasting = max(0, load - self._chance_deviations * math.sqrt(min(load, self._average)))
+        lasting = max(0, load - self._chance_deviations * math.sqrt(min(load, self.average)))
         work = waiting * service + (lasting - ready_slots) * lead
         seconds = max(tuned.CLEARING_STARTUPS * lead, service, _PLAN_EVERY)
         slots = np.minimum(lasting + work / seconds, (1 + demand.certainty) * load)

@@ -1,13 +1,14 @@
 """Adaptive: act as the plans did that would have been cheapest lately, for the lateness that is allowed."""
 
 import enum
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
-from upswell.scaling.adaptive import tuned
+from upswell.scaling.adaptive import staffing, tuned
 from upswell.scaling.adaptive.backlog import Backlog
 from upswell.scaling.adaptive.bursts import Bursts
 from upswell.scaling.adaptive.capacity import Capacity
@@ -87,13 +88,12 @@ class Adaptive:
         settings = replace(settings, target=self._capacity.pod_slots(settings.target))
         self._found = current if self._found is None else self._found
         spent = self._spent(settings.late_fraction)
-        followed, reserve = self._best_plan(settings.late_fraction, spent)
-        followed = max(followed, self._for_random_arrivals(settings.late_fraction, spent))
-        reserve = self._bursts.reserve(reserve, self._lead, is_over=not demand.is_late)
+        followed, reserve = self._lasting_needs(settings.late_fraction, settings.target, spent)
+        ordered = functools.partial(staffing.without_a_sliver, pods=current, pod_slots=settings.target, spent=spent)
         standing = self._backlog.standing(demand, startup=self._lead)
         wants = {
-            Basis.LOAD: max(_without_a_sliver(followed, current, settings.target, spent), standing),
-            Basis.BURSTS: _without_a_sliver(reserve, current, settings.target, spent),
+            Basis.LOAD: max(ordered(followed), self._replay.mean, standing),
+            Basis.BURSTS: ordered(reserve),
             Basis.BACKLOG: self._backlog.catch_up(
                 demand,
                 self._replay,
@@ -116,8 +116,8 @@ class Adaptive:
         step = follow(wants[basis], ready, settings)
         self._needed = step.needed
 
-        lasting = max(followed, reserve, standing)
-        held = self._hold.record(lasting, pod_slots=settings.target, startup=self._lead, now=now)
+        lasting, unevenness = max(followed, reserve, standing), self._bursts.unevenness
+        held = self._hold.record(lasting, pod_slots=settings.target, startup=self._lead, unevenness=unevenness, now=now)
         if step.replicas < (kept := min(current, pods_for(held, settings))):
             step = step.overruled(kept, Rule.START_UP_HOLD, self._hold.sinks_to(step.replicas * settings.target))
 
@@ -140,7 +140,7 @@ class Adaptive:
         pod_slots = self._capacity.pod_slots(target)
         self._replay.advance(demand, ready=ready, pod_slots=pod_slots, startup=startup, spent=self._spent(goal))
         self._backlog.observe(demand, ready=ready, is_short=is_short, startup=self._startup)
-        self._bursts.observe(demand, self._replay.present)
+        self._bursts.observe(demand, present=self._replay.present, average=self._replay.average)
         self._trend.observe(demand, present=self._replay.present, recent=self._replay.recent, startup=startup)
 
     @property
@@ -151,38 +151,35 @@ class Adaptive:
         """The share of the allowed lateness that the real requests have used, up to 1."""
         demand = self.demand
         unseen = demand.requests / demand.seconds * max(0, tuned.PRIOR_SECONDS - demand.seconds)
-        return min(1, (demand.late_requests / goal + unseen * tuned.PRIOR_SPENT) / max(1, demand.requests + unseen))
+        return min(1, (demand.late_requests + unseen * tuned.PRIOR_LATE) / goal / max(1, demand.requests + unseen))
 
-    def _best_plan(self, goal: float, spent: float) -> tuple[float, float]:
+    def _lasting_needs(self, goal: float, pod_slots: float, spent: float) -> tuple[float, float]:
         """The slots that following the load asks for, and the reserve."""
+        demand, replay = self.demand, self._replay
+        followed, reserve = self._best_plan(goal)
+        reserve = self._bursts.reserve(reserve, self._lead, is_over=not demand.is_late)
+        ahead = self._trend.ahead(mean=replay.mean, recent=replay.recent, startup=self._lead)
+        least = staffing.for_random_arrivals(
+            ahead,
+            service_seconds=demand.service_seconds,
+            unevenness=self._bursts.unevenness,
+            pod_slots=pod_slots,
+            goal=goal,
+            spent=spent,
+        )
+        steered = functools.partial(staffing.steered, pod_slots=pod_slots, spent=spent)
+        return max(steered(followed), least), steered(reserve)
+
+    def _best_plan(self, goal: float) -> tuple[float, float]:
         replay = self._replay
         used = replay.late / (max(1, replay.requests) * goal)
-        debt = tuned.PRICE_OF_DEBT * spent**tuned.DEBT_POWER
-        rank = np.log(replay.cost) + used * (tuned.PRICE_AT_GOAL * used + debt)
+        rank = np.log(replay.cost) + tuned.PRICE_OF_LATENESS * self._bursts.risk * used
         weights = np.exp(np.maximum((rank.min() - rank) / tuned.INDIFFERENCE, -50))
         weights /= weights.sum()
         return replay.followed(weights.sum(axis=0)), float(weights.sum(axis=1) @ replay.reserves)
-
-    def _for_random_arrivals(self, goal: float, spent: float) -> float:
-        """Erlang's slots for the load that new pods will meet. Hindsight over a lucky stretch settles for fewer."""
-        # At z deviations above the mean, about exp(-1.2 z - 0.3 z^2) of the requests wait (Halfin and Whitt).
-        # Of those, exp(-z * deviation / service time) wait for over a second.
-        mean = self._replay.mean
-        mean += min(self._trend.growth * (tuned.MEAN_SECONDS + self._lead), mean)
-        deviation = math.sqrt(mean)
-        slope = 1.2 + deviation / self.demand.service_seconds
-        allowed = min(1, goal * tuned.ERLANG_SLACK ** (1 - spent))
-        z = (math.sqrt(slope**2 - 1.2 * math.log(allowed)) - slope) / 0.6
-        return mean + z * deviation
 
     def _history_seconds(self, found_slots: float) -> float:
         """Far more pods than the load needs may be a reserve, and the lull the gap between two bursts."""
         is_reserve = found_slots > tuned.RESERVE_RATIO * self._replay.mean
         waited = is_reserve * min(tuned.RESERVE_STARTUPS * self._lead, tuned.RESERVE_SECONDS)
         return max(waited, hold_seconds(self._lead))
-
-
-def _without_a_sliver(slots: float, pods: int, pod_slots: float, spent: float) -> float:
-    """A need that only grazes the next pod is mostly gone before that pod would be ready."""
-    sliver = tuned.SLIVER * (1 - spent) * min(pod_slots, math.sqrt(slots))
-    return min(slots, max(pods * pod_slots, slots - sliver))

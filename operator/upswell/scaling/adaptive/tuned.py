@@ -24,33 +24,49 @@ WIDEST_MARGIN = 5.7
 MEMORY_SECONDS = 3600
 
 # Spare pods
-SLIVER = 0.3
+SLIVER = 1
 """While none of the allowance is used, no pod is ordered for this share of its slots, or of the load's deviation."""
 HOLD_STARTUPS = 2
 LEAST_HOLD_SECONDS = 10
 """In one hold, what a plan keeps beyond its need falls by a factor of e."""
-FADING_HOLDS = 1.6
-"""For the real fleet that takes so many,"""
+FADING_HOLDS = 1.1
+"""For the real fleet that takes so many if arrivals are random, and longer if they are more uneven."""
 LINGERING_DEVIATIONS = 2
-"""and after one, it keeps at most so many deviations of the need."""
+"""After one hold, it keeps at most so many deviations of the need."""
 
 # Choosing among the plans
-PRICE_AT_GOAL = 0.015
-"""A plan that would have used the whole allowance ranks as if it cost this much more; at twice that, four times."""
-PRICE_OF_DEBT = 0.4
-"""The most that is paid on top of that, once the real requests have used the allowance up."""
-DEBT_POWER = 2.8
-"""The higher, the later that price sets in."""
+PRICE_OF_LATENESS = 0.1
+"""A plan that would have used the whole allowance ranks as if it cost this much more,"""
+RECURRING_RISK = 1.8
+"""or this multiple of that once bursts have come back."""
+INDIFFERENCE = 0.01
+"""Plans whose costs are about this close are mixed, so that noise does not flip the choice."""
+PLAN_ROUNDING = 0.25
+"""This share of a pod comes off the mix, since rounding up to whole pods gives it back."""
+
+# The allowance
 BUDGET_SECONDS = 3600
 """Late requests count against the allowance for about this long."""
 PRIOR_SECONDS = 900
 """A few early requests say little, so what is not yet seen of this time counts too,"""
-PRIOR_SPENT = 1
-"""as having used this share of its allowance."""
-INDIFFERENCE = 0.005
-"""Plans whose costs are about this close are mixed, so that noise does not flip the choice."""
-ERLANG_SLACK = 8
-"""Erlang's formula is a guard under the plans, so it may leave this many allowances late while none is used."""
+PRIOR_LATE = 0.035
+"""with this share of its requests late."""
+AIMED_SPENDING = 0.6
+"""The share of the allowance that we mean to use. The rest is for what nobody foresees."""
+STEERING_DEVIATIONS = 1.3
+"""How much more margin there is with the allowance used up than with none of it used."""
+
+# Erlang's formula
+ERLANG_SLACK = 13
+"""It is a guard under the plans, so it may leave this many allowances late while none is used."""
+SMALL_LOAD_SLOTS = 0.75
+"""Its normal approximation is short by about so many slots, which matters to a small load."""
+ERLANG_ROUNDING = 0.15
+"""As PLAN_ROUNDING."""
+LONG_REQUEST_DEVIATIONS = 0.4
+"""The mean of a few long requests is itself uncertain, by up to so much,"""
+LONG_REQUEST_SECONDS = 5
+"""and by half of that for requests of this length."""
 
 # Queues
 CLEARING_STARTUPS = 0.5
@@ -66,7 +82,7 @@ TREND_BEGINS_SECONDS = 90
 """The load that a scaler first meets has not risen; it was only unknown."""
 TREND_DEVIATIONS = 2
 """A rise within so many is chance."""
-TREND_CAUTION = 1.5
+TREND_CAUTION = 2
 """The slope that is allowed for, as a multiple of the one that is seen."""
 
 # Bursts
@@ -88,8 +104,8 @@ BURST_END = 0.5
 """and ends at this multiple."""
 OUT_OF_KIND = 3
 """A burst so many times the size of any before it is the first of its kind."""
-HAIR = 0.01
-"""The mix of plans is about this far above its best one's whole pods, and that must not cost a pod."""
+SCATTER_SECONDS = 600
+"""How uneven the load is, is judged over about this long."""
 
 # After a restart
 RESERVE_RATIO = 2
