@@ -41,8 +41,8 @@ def change(cases, usual, name, factor):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=NAMES, help="the constants to vary; by default all")
-    parser.add_argument("--cases", type=int, default=9, help="the constants were chosen on 900")
-    parser.add_argument("--seed", type=int, default=1000, help="of the first case")
+    parser.add_argument("--cases", type=int, default=9, help="the constants were chosen on 4000")
+    parser.add_argument("--seed", type=int, default=20000, help="of the first case")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"no such constant: {', '.join(sorted(unknown))}")

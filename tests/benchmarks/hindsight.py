@@ -11,6 +11,7 @@ from support.traces import in_flight
 from upswell.simulation.run import policy_of, run
 
 GOAL = 0.05
+METRICS = ("requests_in_flight", "num_requests_running")
 PEERS = {
     "KPA": ("KPA", {}),
     "APA": ("APA", {}),
@@ -48,7 +49,7 @@ class Contender:
         return self._policy.tick(second, current=current, ready=ready, now=now)
 
 
-def best_peer(trace, pods, metrics=("requests_in_flight",), utilisations=UTILISATIONS):
+def best_peer(trace, pods, metrics=METRICS, utilisations=UTILISATIONS):
     best = None
     for share, metric, (name, (strategy, behavior)) in itertools.product(utilisations, metrics, PEERS.items()):
         policy = policy_of(in_flight(strategy, round(share * pods.slots, 6), metric, behavior=behavior), trace, pods)

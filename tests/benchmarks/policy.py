@@ -11,7 +11,6 @@ from upswell.simulation.alternatives import smallest_fixed_fleet
 from upswell.simulation.run import Pods, simulate, simulate_fixed
 
 SLOTS = 4
-METRICS = ("requests_in_flight", "num_requests_running")
 
 
 def show(name, result):
@@ -22,7 +21,7 @@ def run_case(name, trace, pods, fleet):
     print(f"{name}, start-up {pods.startup} s, {pods.initial} ready at first")
     adaptive = simulate(in_flight(target=SLOTS), trace, pods)
     show("Adaptive", adaptive)
-    peer_name, peer = best_peer(trace, pods, METRICS)
+    peer_name, peer = best_peer(trace, pods)
     show(f"best peer: {peer_name}", peer)
     show("best fixed fleet", simulate_fixed(fleet, trace, SLOTS))
     if foresight := clairvoyant(trace, pods):

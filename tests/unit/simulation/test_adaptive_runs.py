@@ -82,6 +82,20 @@ def test_ordering_ahead_of_a_rising_load_leaves_fewer_late(monkeypatch):
     assert ahead < 0.7 * late()
 
 
+def test_a_step_is_projected_from_the_new_load_and_no_further_than_a_start_up_time():
+    # The load steps from 2 pods' work to 8, and the arrivals are even, so that only the trend can ask for more.
+    trace = Trace.of(times := np.append(np.arange(300), np.arange(300, 900, 0.25)), np.full(len(times), 8))
+    assert simulate(in_flight(), trace, Pods(startup=30, initial=11)).replicas.max() <= 12
+
+
+def test_it_has_pods_for_the_mean_load_although_none_of_the_allowance_is_used():
+    # Pods of 100 slots, and a load that creeps from 80 to 104.
+    arrived = np.interp(np.arange(2700), [1000, 2500], [8, 10.4]).cumsum()
+    times = np.interp(np.arange(int(arrived[-1])), arrived, np.arange(2700))
+    result = simulate(in_flight(target=100), Trace.of(times, np.full(len(times), 10)), Pods(slots=100, startup=10))
+    assert result.late_fraction == 0
+
+
 @pytest.mark.parametrize("duration", [0.5, 6, 30])
 def test_a_gauge_with_no_count_of_finished_requests_does_about_as_well(duration):
     trace, pods = poisson_trace(np.full(900, 30 / duration), duration, seed=1), Pods(startup=10, initial=10)

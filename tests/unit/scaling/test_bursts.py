@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+from upswell.scaling.adaptive.bursts import Bursts
+from upswell.scaling.adaptive.demand import Demand
+
+SECONDS = np.arange(1200)
+RANDOM = np.random.RandomState(1).poisson(20, len(SECONDS))
+
+
+def after(loads):
+    bursts, demand, average = Bursts(), Demand(), 0
+    for demand.seconds, demand.offered in enumerate(loads, 1):
+        average += (demand.offered - average) / min(demand.seconds, 60)
+        bursts.observe(demand, present=demand.offered, average=average)
+    return bursts
+
+
+def with_bursts(*starts):
+    return RANDOM * np.where(np.isin(SECONDS // 10 * 10, starts), 10, 1)
+
+
+def test_random_arrivals_are_the_unit_of_unevenness():
+    assert after(RANDOM).unevenness == pytest.approx(1, abs=0.1)
+    assert after(np.full(len(SECONDS), 20)).unevenness < 0.5
+    assert after(with_bursts(*range(100, 1200, 100))).unevenness > 2
+
+
+def test_a_lone_spike_leaves_a_load_hardly_more_uneven():
+    assert after(with_bursts(700)).unevenness < 1.3
+
+
+def test_lateness_is_priced_higher_after_a_burst_and_higher_still_once_it_has_come_back():
+    steady, once, twice = (after(with_bursts(*starts)).risk for starts in ((), (700,), (400, 700)))
+    assert 1 < steady < 1.5 < once < twice / 1.5
