@@ -84,16 +84,34 @@ def test_ordering_ahead_of_a_rising_load_leaves_fewer_late(monkeypatch):
 
 def test_a_step_is_projected_from_the_new_load_and_no_further_than_a_start_up_time():
     # The load steps from 2 pods' work to 8, and the arrivals are even, so that only the trend can ask for more.
-    trace = Trace.of(times := np.append(np.arange(300), np.arange(300, 900, 0.25)), np.full(len(times), 8))
+    trace = even_arrivals(np.where(np.arange(900) < 300, 1, 4), 8)
     assert simulate(in_flight(), trace, Pods(startup=30, initial=11)).replicas.max() <= 12
+
+
+def even_arrivals(rates, duration):
+    arrived = np.append(0, np.cumsum(rates))
+    times = np.interp(np.arange(int(arrived[-1])), arrived, np.arange(len(arrived)))
+    return Trace.of(times, np.full(len(times), duration))
+
+
+@pytest.mark.parametrize(("load", "slots"), [(32, 16), (64, 64)])
+def test_a_load_that_wobbles_about_a_pods_edge_does_not_flap(load, slots):
+    trace = even_arrivals(load / 2 * (1 + np.sin(np.arange(1800) / 8) / 100), 2)
+    pods = Pods(slots=slots, startup=60, initial=load // slots + 1)
+    assert not np.diff(simulate(in_flight(target=slots), trace, pods).replicas[900:1790]).any()
+
+
+@pytest.mark.parametrize("size", [8, 16])
+def test_a_batch_that_comes_every_two_start_up_times_finds_its_pods(size):
+    times = np.repeat(np.arange(0.5, 2400, 120), size)
+    result = simulate(in_flight(), Trace.of(times, np.full(len(times), 5)), Pods(startup=60, initial=size // 4))
+    assert result.late_fraction <= 0.05
 
 
 def test_it_has_pods_for_the_mean_load_although_none_of_the_allowance_is_used():
     # Pods of 100 slots, and a load that creeps from 80 to 104.
-    arrived = np.interp(np.arange(2700), [1000, 2500], [8, 10.4]).cumsum()
-    times = np.interp(np.arange(int(arrived[-1])), arrived, np.arange(2700))
-    result = simulate(in_flight(target=100), Trace.of(times, np.full(len(times), 10)), Pods(slots=100, startup=10))
-    assert result.late_fraction == 0
+    trace = even_arrivals(np.interp(np.arange(2700), [1000, 2500], [8, 10.4]), 10)
+    assert simulate(in_flight(target=100), trace, Pods(slots=100, startup=10)).late_fraction == 0
 
 
 @pytest.mark.parametrize("duration", [0.5, 6, 30])

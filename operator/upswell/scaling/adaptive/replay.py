@@ -116,6 +116,8 @@ class Replay:
         if waiting.max() > 0:
             slots = np.maximum(slots, self.catch_up(demand, waiting, self._ready, startup=startup))
         asked = np.ceil(np.maximum(slots / pod_slots - 1e-9, 1)) * pod_slots
+        for _, order in self._orders:
+            np.minimum(order, asked, out=order)  # A pod that was given up while it started must start anew.
         if not self._orders or second - self._orders[-1][0] >= startup / _ORDERS_KEPT:
             self._orders.append((second, asked))
         ready = self._ready

@@ -8,7 +8,7 @@ from upswell.scaling.adaptive import tuned
 def for_random_arrivals(
     mean: float, *, service_seconds: float, unevenness: float, pod_slots: float, goal: float, spent: float
 ) -> float:
-    """Erlang's slots. Hindsight over a lucky stretch settles for fewer."""
+    """Erlang's slots, less what rounding up gives back. Hindsight over a lucky stretch settles for fewer."""
     # At z deviations above the mean, about exp(-1.2 z - 0.3 z^2) of the requests wait (Halfin and Whitt).
     # Of those, exp(-z * deviation / service time) wait for over a second.
     deviation = math.sqrt(mean)
@@ -21,10 +21,15 @@ def for_random_arrivals(
 
 
 def steered(slots: float, *, pod_slots: float, spent: float) -> float:
-    """A plan's slots: more if the real requests have been later than we aim for, and fewer if less so."""
+    """A plan's slots, with a margin that grows as the allowance is used, less what rounding up gives back."""
     deviation = math.sqrt(slots)
     margin = tuned.STEERING_DEVIATIONS * (spent - tuned.AIMED_SPENDING) * deviation
     return max(0, slots + margin - tuned.PLAN_ROUNDING * _one_pod(pod_slots, deviation))
+
+
+def least_kept(mean: float, *, pod_slots: float) -> float:
+    """A pod is ordered when the mean needs it. Were it to go at the same load, it would come and go."""
+    return mean + tuned.HEADROOM * min(pod_slots, math.sqrt(mean))
 
 
 def without_a_sliver(slots: float, *, pods: int, pod_slots: float, spent: float) -> float:

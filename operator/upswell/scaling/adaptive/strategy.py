@@ -159,7 +159,7 @@ class Adaptive:
         followed, reserve = self._best_plan(goal)
         reserve = self._bursts.reserve(reserve, self._lead, is_over=not demand.is_late)
         ahead = self._trend.ahead(mean=replay.mean, recent=replay.recent, startup=self._lead)
-        least = staffing.for_random_arrivals(
+        erlang = staffing.for_random_arrivals(
             ahead,
             service_seconds=demand.service_seconds,
             unevenness=self._bursts.unevenness,
@@ -168,7 +168,7 @@ class Adaptive:
             spent=spent,
         )
         steered = functools.partial(staffing.steered, pod_slots=pod_slots, spent=spent)
-        return max(steered(followed), least), steered(reserve)
+        return max(steered(followed), erlang, staffing.least_kept(replay.mean, pod_slots=pod_slots)), steered(reserve)
 
     def _best_plan(self, goal: float) -> tuple[float, float]:
         replay = self._replay

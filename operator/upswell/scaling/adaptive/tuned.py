@@ -26,19 +26,21 @@ MEMORY_SECONDS = 3600
 # Spare pods
 SLIVER = 1
 """While none of the allowance is used, no pod is ordered for this share of its slots, or of the load's deviation."""
+HEADROOM = 0.3
+"""No pod goes unless this share of one, or of the deviation, stays free at the mean load."""
 HOLD_STARTUPS = 2
 LEAST_HOLD_SECONDS = 10
 """In one hold, what a plan keeps beyond its need falls by a factor of e."""
 FADING_HOLDS = 1.1
-"""For the real fleet that takes so many if arrivals are random, and longer if they are more uneven."""
+"""For the real fleet that takes so many if arrivals are random, and in step with how uneven they are."""
 LINGERING_DEVIATIONS = 2
 """After one hold, it keeps at most so many deviations of the need."""
 
 # Choosing among the plans
 PRICE_OF_LATENESS = 0.1
-"""A plan that would have used the whole allowance ranks as if it cost this much more,"""
+"""A plan that would have used the whole allowance ranks as if it cost this much more, times `Bursts.risk`,"""
 RECURRING_RISK = 1.8
-"""or this multiple of that once bursts have come back."""
+"""which grows by this factor once bursts have come back."""
 INDIFFERENCE = 0.01
 """Plans whose costs are about this close are mixed, so that noise does not flip the choice."""
 PLAN_ROUNDING = 0.25
@@ -51,7 +53,7 @@ PRIOR_SECONDS = 900
 """A few early requests say little, so what is not yet seen of this time counts too,"""
 PRIOR_LATE = 0.035
 """with this share of its requests late."""
-AIMED_SPENDING = 0.6
+AIMED_SPENDING = 0.7
 """The share of the allowance that we mean to use. The rest is for what nobody foresees."""
 STEERING_DEVIATIONS = 1.3
 """How much more margin there is with the allowance used up than with none of it used."""
