@@ -46,7 +46,7 @@ def test_no_spare_pod_outstays_twenty_minutes():
     hold = Hold()
     assert pods_kept([40, 16], startup=600, hold=hold) == [10, 10]
     assert hold.sinks_to(16) == 1200
-    assert pods_kept([16] * 1199, startup=600, hold=hold, since=2)[-2:] == [7, 4]
+    assert pods_kept([16] * 1199, startup=600, hold=hold, since=2)[-2:] == [6, 4]
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

@@ -31,7 +31,7 @@ HEADROOM = 0.3
 HOLD_STARTUPS = 2
 LEAST_HOLD_SECONDS = 10
 """In one hold, what a plan keeps beyond its need falls by a factor of e."""
-FADING_HOLDS = 1.1
+FADING_HOLDS = 0.9
 """For the real fleet that takes so many if arrivals are random, and in step with how uneven they are."""
 LINGERING_DEVIATIONS = 2
 """After one hold, it keeps at most so many deviations of the need."""
@@ -49,19 +49,19 @@ PLAN_ROUNDING = 0.25
 # The allowance
 BUDGET_SECONDS = 3600
 """Late requests count against the allowance for about this long."""
-PRIOR_SECONDS = 900
+PRIOR_SECONDS = 1400
 """A few early requests say little, so what is not yet seen of this time counts too,"""
 PRIOR_LATE = 0.035
 """with this share of its requests late."""
-AIMED_SPENDING = 0.7
+AIMED_SPENDING = 0.6
 """The share of the allowance that we mean to use. The rest is for what nobody foresees."""
-STEERING_DEVIATIONS = 1.3
+STEERING_DEVIATIONS = 0.9
 """How much more margin there is with the allowance used up than with none of it used."""
 
 # Erlang's formula
 ERLANG_SLACK = 13
 """It is a guard under the plans, so it may leave this many allowances late while none is used."""
-SMALL_LOAD_SLOTS = 0.75
+SMALL_LOAD_SLOTS = 0.6
 """Its normal approximation is short by about so many slots, which matters to a small load."""
 ERLANG_ROUNDING = 0.15
 """As PLAN_ROUNDING."""
