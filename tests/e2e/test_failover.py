@@ -22,10 +22,10 @@ async def under_load(cluster, kube, audit, namespace):
         await chat.until_ready()
         yield chat
         await chat.until_ready()
+        await eventually(lambda: chat.load.served, 60)  # A quick fail-over is done before the first request is.
     counts = [call.body["spec"]["replicas"] for call in audit.scalings(namespace)]
     assert counts == sorted(counts)
     assert counts[-1] == chat.wanted
-    assert chat.load.served
     assert not chat.load.failures
 
 
