@@ -41,7 +41,7 @@ def change(cases, usual, name, factor):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=NAMES, help="the constants to vary; by default all")
-    parser.add_argument("--cases", type=int, default=9, help="the constants were chosen on 4000")
+    parser.add_argument("--cases", type=int, default=9, help="the constants were chosen on thousands")
     parser.add_argument("--seed", type=int, default=20000, help="of the first case")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):

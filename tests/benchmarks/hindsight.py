@@ -49,9 +49,9 @@ class Contender:
         return self._policy.tick(second, current=current, ready=ready, now=now)
 
 
-def best_peer(trace, pods, metrics=METRICS, utilisations=UTILISATIONS):
+def best_peer(trace, pods, utilisations=UTILISATIONS):
     best = None
-    for share, metric, (name, (strategy, behavior)) in itertools.product(utilisations, metrics, PEERS.items()):
+    for share, metric, (name, (strategy, behavior)) in itertools.product(utilisations, METRICS, PEERS.items()):
         policy = policy_of(in_flight(strategy, round(share * pods.slots, 6), metric, behavior=behavior), trace, pods)
         contender = Contender(policy, late=GOAL * len(trace), cost=best[1].pod_seconds if best else math.inf)
         with contextlib.suppress(LostError):
