@@ -5,6 +5,7 @@ import enum
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from upswell.api import engines
 from upswell.api.metric import MetricSelector
@@ -38,16 +39,19 @@ class Family:
         return [series for series in found if selector.matches(series.labels)] if selector.matchers else found
 
 
-def find_family(page: bytes, selector: MetricSelector) -> Family | None:
+class Search(NamedTuple):
+    family: Family | None
+    is_only_declared: bool = False
+    """A metric with labels often has a TYPE line but no series until it is first used."""
+
+
+def find_family(page: bytes, selector: MetricSelector) -> Search:
+    tried = []
     for name in _candidates(page, selector):
         if kind := _kind(page, name, selector):
-            return Family(name, kind)
-    return None
-
-
-def is_declared(page: bytes, selector: MetricSelector) -> bool:
-    """A metric with labels often has a TYPE line but no series until it is first used."""
-    return any(find_lines(page, name).type for name in _candidates(page, selector))
+            return Search(Family(name, kind))
+        tried.append(name)
+    return Search(None, any(find_lines(page, name).type for name in tried))
 
 
 def _candidates(page: bytes, selector: MetricSelector) -> Iterator[str]:

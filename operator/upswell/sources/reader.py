@@ -6,7 +6,7 @@ from upswell.api import engines
 from upswell.api.metric import MetricSelector
 from upswell.scaling.scaler import is_load
 from upswell.sources.exposition import Series, TooManySeriesError
-from upswell.sources.family import Family, Kind, find_family, is_declared
+from upswell.sources.family import Family, Kind, find_family
 
 _OLDEST_BASELINE = 10.0
 """A rate over more seconds than this no longer describes the present."""
@@ -61,15 +61,16 @@ class MetricReader:
 
     def find(self, page: bytes) -> tuple[Family, list[list[Series]]]:
         """The wanted series: one list, or for a histogram its sums and its counts."""
+        is_only_declared = False
         try:
             parts = self._parts(page)
             if not all(parts):
                 # The first page, or the server was upgraded in place and spells the name anew.
-                self.family = find_family(page, self.selector)
+                self.family, is_only_declared = find_family(page, self.selector)
                 parts = self._parts(page)
         except TooManySeriesError as error:
             raise NoReadingError("InvalidValue", str(error)) from None
-        if self.family is None and is_declared(page, self.selector):
+        if is_only_declared:
             raise NoReadingError(NO_SERIES, f"{self.selector.name} is declared, but has no series yet")
         if self.family is None:
             raise NoReadingError(NOT_FOUND, f"{self.selector.name} is not exported")
