@@ -102,6 +102,38 @@ def rollout(draw, time):
 KINDS = (steady, steps, ramp, wave, drift, on_and_off, heavy_tails, self_exciting, spike, rollout)
 
 
+def changing_lengths(draw, trace):
+    """The requests get longer and shorter, as prompts or an engine's pace do."""
+    factors = (drift, steps, wave)[draw.randint(3)](draw, np.arange(max(300, int(trace.span) + 1))) ** 0.5
+    return Trace.of(trace.arrivals, trace.durations * (factors / factors.mean())[trace.arrivals.astype(int)])
+
+
+def clumps(draw, trace):
+    """Clients send several requests at once."""
+    leads = draw.uniform(size=len(trace)) < 1 / draw.between(1.2, 4)
+    return Trace.of(np.maximum.accumulate(trace.arrivals * leads), trace.durations)
+
+
+def paced(draw, trace):
+    """Arrivals are more even than chance, as behind a rate limit."""
+    every = np.append(np.arange(0, len(trace) - 1, int(draw.between(4, 200))), len(trace) - 1)
+    return Trace.of(np.interp(np.arange(len(trace)), every, trace.arrivals[every]), trace.durations)
+
+
+def batches(draw, trace):
+    """A job sends a batch at regular times, beside some of the other requests."""
+    kept = draw.uniform(size=len(trace)) < draw.between(0.01, 1)
+    size = 4 + int(draw.between(0.5, 4) * trace.durations.sum() / trace.span)
+    times = np.repeat(np.arange(0, trace.span, draw.between(30, 500)), size)
+    times += draw.uniform(0, draw.choice([0, 1, 5]), len(times))
+    durations = draw.choice(trace.durations, len(times))
+    return Trace.of(np.append(trace.arrivals[kept], times), np.append(trace.durations[kept], durations))
+
+
+TWISTS = (*[None] * 7, batches, changing_lengths, changing_lengths, clumps, paced)
+"""Ways in which real traffic departs from random arrivals of one kind of request."""
+
+
 class Case(NamedTuple):
     kind: str
     trace: Trace
@@ -110,12 +142,14 @@ class Case(NamedTuple):
 
 
 def case(seed):
-    """Successive seeds take the kinds in turn."""
+    """Successive seeds take the kinds in turn, and successive rounds of the kinds take the twists."""
     draw, kind = Draw(seed), KINDS[seed % len(KINDS)]
     shape = kind(draw, np.arange(int(draw.between(1800, 5400))))
     slots, duration = int(draw.choice([1, 2, 4, 4, 8, 16])), draw.between(0.3, 30)
     rate = min(max(draw.between(0.7, 30) * slots / duration, 0.2), _MOST_REQUESTS_A_SECOND)
     trace = poisson_trace(shape / shape.mean() * rate, duration, seed=seed)
+    if twist := TWISTS[seed // len(KINDS) % len(TWISTS)]:
+        trace = twist(draw, trace)
     # A new service, one that was sized for the load of the moment, and one that was sized for all that comes.
     opening = math.ceil(1.3 * trace.offered_load()[30:120].mean() / slots)
     initial = draw.choice([1, max(1, opening), 0]) or smallest_fixed_fleet(trace, slots, GOAL, most=MOST_PODS)
