@@ -187,9 +187,18 @@ def test_no_readings_break_the_arithmetic(readings, pods, startup, target):
 
 def test_no_pod_goes_that_the_unfinished_requests_fill():
     rig = Rig(pods=3, startup=5, target=10)
-    rig.feed(Flow(running=18), 75)
+    rig.feed(Flow(running=18, finished=9), 75)
     rig.fleet = Fleet(current=19, ready=19, startup=5)
-    # A fixed number of clients: the gauge jumps once, and then shows no arrivals at all.
-    decisions = [rig.feed(Flow(running=180)) for _ in range(60)]
+    decisions = [rig.feed(Flow(running=180, finished=90)) for _ in range(60)]
     assert min(decision.replicas for decision in decisions) >= 18
     assert Rule.BUSY in {decision.step.rule for decision in decisions}
+
+
+@pytest.mark.parametrize("history", [75, 600])
+def test_the_jump_of_a_smooth_gauge_is_not_read_as_a_rate(history):
+    rig = Rig(pods=3, startup=5, target=10)
+    rig.feed(Flow(running=18), history)
+    rig.fleet = Fleet(current=19, ready=19, startup=5)
+    # A fixed number of clients: the gauge jumps once, and then shows no arrivals at all.
+    replicas = [rig.feed(Flow(running=180)).replicas for _ in range(60)]
+    assert 18 <= min(replicas) <= max(replicas) <= 1.5 * 18

@@ -30,6 +30,13 @@ def test_a_lone_spike_leaves_a_load_hardly_more_uneven():
     assert after(with_bursts(700)).unevenness < 1.3
 
 
+def test_only_a_load_without_a_recent_or_a_recurring_burst_is_calm():
+    assert after(RANDOM).calm > 0.5
+    assert after(np.random.RandomState(1).poisson(np.where(SECONDS < 1100, 100, 20))).calm > 0.5
+    assert after(with_bursts(700)).calm > 0.5
+    assert after(with_bursts(1000)).calm == after(with_bursts(400, 700)).calm == 0
+
+
 def test_lateness_is_priced_higher_after_a_burst_and_higher_still_once_it_has_come_back():
     steady, once, twice = (after(with_bursts(*starts)).risk for starts in ((), (700,), (400, 700)))
     assert 1 < steady < 1.5 < once < twice / 1.5

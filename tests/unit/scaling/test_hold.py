@@ -26,13 +26,13 @@ def test_each_spare_pod_stays_longer_than_the_one_above_it():
     assert kept[-1] == 10
 
 
-def test_a_load_twice_as_uneven_keeps_its_spare_pods_twice_as_long():
+def test_a_load_twice_as_uneven_keeps_its_spare_pods_four_times_as_long():
     even, uneven = (pods_kept([48] + [38] * 900, unevenness=it).index(10) for it in (1, 2))
-    assert uneven == pytest.approx(2 * even, abs=2)
+    assert uneven == pytest.approx(4 * even, abs=4)
 
 
 def test_after_two_start_up_times_no_more_stay_than_chance_could_fill():
-    kept = pods_kept([400] + [16] * 900)
+    kept = pods_kept([400] + [16] * 900, unevenness=2)
     assert kept[60] > 50
     assert kept[120] == 6  # 16 slots, and two deviations of 4.
 
@@ -44,9 +44,10 @@ def test_the_last_spare_pod_goes_although_the_need_fills_the_others_exactly(need
 
 def test_no_spare_pod_outstays_twenty_minutes():
     hold = Hold()
-    assert pods_kept([40, 16], startup=600, hold=hold) == [10, 10]
+    options = {"startup": 600, "hold": hold, "unevenness": 2}
+    assert pods_kept([40, 16], **options) == [10, 10]
     assert hold.sinks_to(16) == 1200
-    assert pods_kept([16] * 1199, startup=600, hold=hold, since=2)[-2:] == [6, 4]
+    assert pods_kept([16] * 1199, since=2, **options)[-2:] == [8, 4]
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

@@ -4,15 +4,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from upswell.scaling.adaptive import staffing
+from upswell.scaling.adaptive import staffing, tuned
+from upswell.scaling.adaptive.forecast import Outlook
 
 LOADS, POD_SLOTS, SHARES = st.floats(0, 1e6), st.floats(0.01, 1e4), st.floats(0, 1)
 quick = settings(derandomize=True, max_examples=100, deadline=None)
 
 
-def erlang(mean, **changes):
+def erlang(mean, doubt=0, **changes):
     usual = {"service_seconds": 6, "unevenness": 1, "pod_slots": 1, "goal": 0.05, "spent": 1}
-    return staffing.for_random_arrivals(mean, **usual | changes)
+    return staffing.for_random_arrivals(Outlook(mean, doubt), **usual | changes)
 
 
 def exactly_late(slots, mean, service_seconds):
@@ -25,10 +26,15 @@ def exactly_late(slots, mean, service_seconds):
 
 @pytest.mark.parametrize("mean", [1, 3, 10, 40, 200])
 @pytest.mark.parametrize("service_seconds", [0.5, 6, 60])
-def test_with_the_allowance_used_up_it_asks_for_what_the_exact_formula_does_and_little_more(mean, service_seconds):
-    slots = math.ceil(erlang(mean, service_seconds=service_seconds))
+def test_for_its_aim_it_asks_for_what_the_exact_formula_does_and_little_more(mean, service_seconds):
+    slots = math.ceil(erlang(mean, service_seconds=service_seconds, goal=0.05 / tuned.ERLANG_AIM))
     least = next(it for it in range(mean + 1, 999) if exactly_late(it, mean, service_seconds) <= 0.05)
     assert least <= slots <= least + 1 + math.sqrt(mean) / 2
+
+
+def test_a_doubtful_forecast_needs_more_slots_but_less_than_both_margins_together():
+    sure, doubtful = erlang(100), erlang(100, doubt=10)
+    assert sure < doubtful < sure + 10
 
 
 def test_even_arrivals_need_fewer_slots_than_random_ones():
@@ -38,15 +44,16 @@ def test_even_arrivals_need_fewer_slots_than_random_ones():
 @quick
 @given(LOADS, POD_SLOTS, SHARES, SHARES)
 def test_more_lateness_never_means_fewer_slots(load, pod_slots, one, other):
-    less, more = ({"pod_slots": pod_slots, "spent": spent} for spent in sorted((one, other)))
-    assert 0 <= staffing.steered(load, **less) <= staffing.steered(load, **more)
-    assert erlang(load, **less) <= erlang(load, **more) + 1e-9
+    less, more = sorted((one, other))
+    assert 0 <= staffing.steered(load, spent=less) <= staffing.steered(load, spent=more)
+    fewer, further = (erlang(load, load / 10, pod_slots=pod_slots, spent=spent) for spent in (less, more))
+    assert 0 <= fewer <= further + 1e-9
 
 
 @quick
 @given(POD_SLOTS, SHARES)
 def test_no_load_needs_no_slots(pod_slots, spent):
-    assert erlang(0, pod_slots=pod_slots, spent=spent) == staffing.steered(0, pod_slots=pod_slots, spent=spent) == 0
+    assert erlang(0, pod_slots=pod_slots, spent=spent) == staffing.steered(0, spent=spent) == 0
 
 
 @quick

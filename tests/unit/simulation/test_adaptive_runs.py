@@ -78,12 +78,12 @@ def test_ordering_ahead_of_a_rising_load_leaves_fewer_late(monkeypatch):
         return np.mean([simulate(in_flight(), trace, Pods(startup=120, initial=9)).late_fraction for trace in traces])
 
     ahead = late()
-    monkeypatch.setattr(tuned, "TREND_CAUTION", 0)
+    monkeypatch.setattr(tuned, "AHEAD_STARTUPS", 0)
     assert ahead < 0.7 * late()
 
 
 def test_a_step_is_projected_from_the_new_load_and_no_further_than_a_start_up_time():
-    # The load steps from 2 pods' work to 8, and the arrivals are even, so that only the trend can ask for more.
+    # The load steps from 2 pods' work to 8, and the arrivals are even, so that only the forecast can ask for more.
     trace = even_arrivals(np.where(np.arange(900) < 300, 1, 4), 8)
     assert simulate(in_flight(), trace, Pods(startup=30, initial=11)).replicas.max() <= 13
 

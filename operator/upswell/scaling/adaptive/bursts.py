@@ -37,6 +37,16 @@ class Bursts:
         peaked = min((self._burst_peak + 1) / (self._average + 1), _HIGHEST_PEAK)
         return math.sqrt(peaked) * (tuned.RECURRING_RISK if self._count > 1 else 1)
 
+    @property
+    def calm(self) -> float:
+        """1 if chance explains the highest load that is remembered, and 0 if that was surely a burst."""
+        beyond = self._remembered_peak - self._sustained - tuned.PEAK_DEVIATIONS * math.sqrt(self._sustained)
+        return min(max(1 - beyond / math.sqrt(self._sustained + 1) / tuned.SURE_BURST_DEVIATIONS, 0), 1)
+
+    @property
+    def _remembered_peak(self) -> float:
+        return self._burst_peak if self._count > 1 else self._peak
+
     def observe(self, demand: Demand, *, present: float, average: float) -> None:
         load, now, kept = demand.offered, demand.seconds, 1 - 1 / tuned.MEMORY_SECONDS
         self._count_bursts(present)
@@ -53,7 +63,7 @@ class Bursts:
 
     def reserve(self, fitted: float, startup: float, *, is_over: bool) -> float:
         """It lapses once no load has needed it for long, and is larger while few bursts have been seen."""
-        peak = self._burst_peak if self._count > 1 else self._peak
+        peak = self._remembered_peak
         reserve = min(fitted, peak)
         usual = self._sustained + tuned.USUAL_DEVIATIONS * math.sqrt(self._sustained)
         if reserve <= usual:

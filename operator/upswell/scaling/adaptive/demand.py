@@ -18,13 +18,15 @@ class Demand:
         self.offered = 0.0
         """The requests that would be running now if none had ever had to wait."""
         self.running = self.waiting = 0.0
-        self.arrived = self.arrived_before = 0.0
+        self.arrived = self.arrived_before = self.finished = 0.0
+        self.is_counted = False
+        """If not, arrivals are guessed from a gauge, and are too noisy to order pods by."""
         self.turnover = 0.0
         """The requests that one busy slot finished in the last second."""
         self.requests = self.late_requests = 0.0
         """Of about the last hour."""
         self._busy, self._finished = earlier.service_seconds if earlier else _ASSUMED_SERVICE_SECONDS, 1.0
-        self._ever_finished: float = earlier._ever_finished if earlier else 0
+        self.ever_finished: float = earlier.ever_finished if earlier else 0
         self._jitter = _Jitter()
         self._arrival_rate = 0.0
 
@@ -36,7 +38,7 @@ class Demand:
     @property
     def certainty(self) -> float:
         """Of the service time: 0 before any request has finished, 1 after enough have."""
-        return min(1, self._ever_finished / tuned.SERVICE_SAMPLE)
+        return min(1, self.ever_finished / tuned.SERVICE_SAMPLE)
 
     @property
     def coming(self) -> float:
@@ -60,12 +62,12 @@ class Demand:
 
         kept = 1 - min(finished / tuned.SERVICE_SAMPLE, 1 / tuned.SERVICE_SECONDS)
         self._busy, self._finished = self._busy * kept + self.running, self._finished * kept + finished
-        self._ever_finished += finished
-        self.arrived_before, self.arrived = self.arrived, arrived
+        self.ever_finished += finished
+        self.arrived_before, self.arrived, self.finished = self.arrived, arrived, finished
         self.running, self.waiting = running, unfinished - running
         self.seconds += 1
-        # Arrivals that are guessed from a gauge are too noisy to order pods by.
-        counted = arrived if flow.is_counted else 0
+        self.is_counted = flow.is_counted
+        counted = arrived * self.is_counted
         self._arrival_rate += (counted - self._arrival_rate) / max(1, tuned.ARRIVAL_SERVICES * self.service_seconds)
         # One imagined slot at the usual pace keeps the ratio sane when next to nothing runs.
         self.turnover = (finished + 1 / self.service_seconds) / (running + 1)

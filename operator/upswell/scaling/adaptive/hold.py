@@ -29,7 +29,7 @@ class Hold:
     def record(self, needed: float, *, pod_slots: float, startup: float, unevenness: float, now: float) -> float:
         """Returns the slots to keep."""
         self._seconds, self._floor = hold_seconds(startup), needed - _UNDERSHOOT * pod_slots
-        self._fading = tuned.FADING_HOLDS * self._seconds * unevenness
+        self._fading = tuned.FADING_HOLDS * self._seconds * unevenness**2
         self._within_chance = needed + tuned.LINGERING_DEVIATIONS * math.sqrt(needed)
         kept = math.exp(min(0, self._at - now) / self._fading)
         faded = max(needed, self._floor + (self._slots - self._floor) * kept)

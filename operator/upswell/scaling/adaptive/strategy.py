@@ -1,7 +1,6 @@
-"""Adaptive: act as the plans did that would have been cheapest lately, for the lateness that is allowed."""
+"""Adaptive: the fewest pods for the lateness that is allowed, by a forecast and by the plans that did best lately."""
 
 import enum
-import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Self
@@ -14,9 +13,9 @@ from upswell.scaling.adaptive.bursts import Bursts
 from upswell.scaling.adaptive.capacity import Capacity
 from upswell.scaling.adaptive.demand import Demand
 from upswell.scaling.adaptive.flow import Flow
+from upswell.scaling.adaptive.forecast import Forecast
 from upswell.scaling.adaptive.hold import Hold, hold_seconds
 from upswell.scaling.adaptive.replay import Replay
-from upswell.scaling.adaptive.trend import Trend
 from upswell.scaling.recommendation import Recommendation, Rule
 from upswell.scaling.settings import Settings
 from upswell.scaling.strategies import follow, pods_for
@@ -56,7 +55,7 @@ class Adaptive:
         self._replay = Replay()
         self._bursts = Bursts()
         self._capacity = Capacity()
-        self._trend = Trend()
+        self._forecast = Forecast()
         self._backlog = Backlog()
         self._needed = 0
         self._hold = Hold()
@@ -88,12 +87,12 @@ class Adaptive:
         settings = replace(settings, target=self._capacity.pod_slots(settings.target))
         self._found = current if self._found is None else self._found
         spent = self._spent(settings.late_fraction)
-        followed, reserve = self._lasting_needs(settings.late_fraction, settings.target, spent)
-        ordered = functools.partial(staffing.without_a_sliver, pods=current, pod_slots=settings.target, spent=spent)
+        lasting, reason = self._lasting_need(settings.late_fraction, settings.target, spent)
+        ordered = staffing.without_a_sliver(lasting, pods=current, pod_slots=settings.target, spent=spent)
         standing = self._backlog.standing(demand, startup=self._lead)
         wants = {
-            Basis.LOAD: max(ordered(followed), self._replay.mean, standing),
-            Basis.BURSTS: ordered(reserve),
+            Basis.LOAD: max(ordered * (reason is Basis.LOAD), self._replay.mean, standing),
+            Basis.BURSTS: ordered,
             Basis.BACKLOG: self._backlog.catch_up(
                 demand,
                 self._replay,
@@ -116,7 +115,7 @@ class Adaptive:
         step = follow(wants[basis], ready, settings)
         self._needed = step.needed
 
-        lasting, unevenness = max(followed, reserve, standing), self._bursts.unevenness
+        lasting, unevenness = max(lasting, standing), self._bursts.unevenness
         held = self._hold.record(lasting, pod_slots=settings.target, startup=self._lead, unevenness=unevenness, now=now)
         if step.replicas < (kept := min(current, pods_for(held, settings))):
             step = step.overruled(kept, Rule.START_UP_HOLD, self._hold.sinks_to(step.replicas * settings.target))
@@ -141,7 +140,7 @@ class Adaptive:
         self._replay.advance(demand, ready=ready, pod_slots=pod_slots, startup=startup, spent=self._spent(goal))
         self._backlog.observe(demand, ready=ready, is_short=is_short, startup=self._startup)
         self._bursts.observe(demand, present=self._replay.present, average=self._replay.average)
-        self._trend.observe(demand, present=self._replay.present, recent=self._replay.recent, startup=startup)
+        self._forecast.observe(demand)
 
     @property
     def _lead(self) -> float:
@@ -153,22 +152,24 @@ class Adaptive:
         unseen = demand.requests / demand.seconds * max(0, tuned.PRIOR_SECONDS - demand.seconds)
         return min(1, (demand.late_requests + unseen * tuned.PRIOR_LATE) / goal / max(1, demand.requests + unseen))
 
-    def _lasting_needs(self, goal: float, pod_slots: float, spent: float) -> tuple[float, float]:
-        """The slots that following the load asks for, and the reserve."""
-        demand, replay = self.demand, self._replay
+    def _lasting_need(self, goal: float, pod_slots: float, spent: float) -> tuple[float, Basis]:
+        """Between what hindsight asks for and what the forecast does. Each errs where the other does not."""
         followed, reserve = self._best_plan(goal)
-        reserve = self._bursts.reserve(reserve, self._lead, is_over=not demand.is_late)
-        ahead = self._trend.ahead(mean=replay.mean, recent=replay.recent, startup=self._lead)
-        erlang = staffing.for_random_arrivals(
-            ahead,
-            service_seconds=demand.service_seconds,
+        reserve = self._bursts.reserve(reserve, self._lead, is_over=not self.demand.is_late)
+        planned = staffing.steered(max(followed, reserve), spent=spent)
+        foreseen = staffing.for_random_arrivals(
+            self._forecast.ahead(self._lead),
+            service_seconds=self.demand.service_seconds,
             unevenness=self._bursts.unevenness,
             pod_slots=pod_slots,
             goal=goal,
             spent=spent,
         )
-        steered = functools.partial(staffing.steered, pod_slots=pod_slots, spent=spent)
-        return max(steered(followed), erlang, staffing.least_kept(replay.mean, pod_slots=pod_slots)), steered(reserve)
+        # The forecast knows nothing of the next burst, so it may not take away what is kept for one.
+        share = tuned.FORECAST_SHARE * self._forecast.trust * (self._bursts.calm if foreseen < planned else 1)
+        slots = planned + share * (foreseen - planned)
+        least = staffing.least_kept(self._replay.mean, pod_slots=pod_slots)
+        return max(slots, least), Basis.BURSTS if reserve > max(followed, foreseen, least) else Basis.LOAD
 
     def _best_plan(self, goal: float) -> tuple[float, float]:
         replay = self._replay

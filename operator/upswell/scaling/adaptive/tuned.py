@@ -14,12 +14,36 @@ ARRIVAL_SERVICES = 0.5
 ARRIVAL_DEVIATIONS = 1
 """and so many deviations of the load that it comes to are put down to chance."""
 
+# The forecast
+SETTLED_SAMPLE = 600
+"""Arrivals are weighed by the mean service time of about so many requests,"""
+COUNTED_SHARE = 0.7
+"""and make up this share of a reading."""
+NOISE_SECONDS = 300
+"""How noisy the readings are, is judged over about this long."""
+STEADY, JUMPING = 0.0005, 0.1
+"""The share by which the level of such a load wanders in a second. A third model lies between the two."""
+RAMPING, TURNING = 0.00002, 0.0006
+"""The same for the slope."""
+LEAST_LOAD = 0.8
+"""In slots. It is added to the load that those are shares of, since no load at all may change too."""
+SWITCH_SECONDS = 1000
+"""A load keeps to one model for about this long."""
+FIRST_DEVIATIONS = 1.9
+"""The first load that is seen may be off by so many."""
+AHEAD_STARTUPS = 0.67
+FORECAST_SHARE = 0.67
+"""The forecast's weight against the plans', for a load that never jumps."""
+JUMPINESS_SECONDS = 1500
+DISTRUST = 2.4
+"""The weight falls with this power of the share of that time in which the load did not jump."""
+
 # Plans
 PRESENT_SECONDS = 2
 """A single second scores better, but reads too high where requests finish in step."""
 RECENT_SECONDS = 10
 MEAN_SECONDS = 60
-WIDEST_MARGIN = 5.7
+WIDEST_MARGIN = 7.2
 """In deviations of the load."""
 MEMORY_SECONDS = 3600
 
@@ -31,40 +55,44 @@ HEADROOM = 0.3
 HOLD_STARTUPS = 2
 LEAST_HOLD_SECONDS = 10
 """In one hold, what a plan keeps beyond its need falls by a factor of e."""
-FADING_HOLDS = 0.9
-"""For the real fleet that takes so many if arrivals are random, and in step with how uneven they are."""
+FADING_HOLDS = 0.37
+"""For the real fleet that takes so many if arrivals are random, times the square of how uneven they are."""
 LINGERING_DEVIATIONS = 2
 """After one hold, it keeps at most so many deviations of the need."""
 
 # Choosing among the plans
-PRICE_OF_LATENESS = 0.1
+PRICE_OF_LATENESS = 0.085
 """A plan that would have used the whole allowance ranks as if it cost this much more, times `Bursts.risk`,"""
 RECURRING_RISK = 1.8
 """which grows by this factor once bursts have come back."""
-INDIFFERENCE = 0.01
+INDIFFERENCE = 0.04
 """Plans whose costs are about this close are mixed, so that noise does not flip the choice."""
-PLAN_ROUNDING = 0.25
-"""This share of a pod comes off the mix, since rounding up to whole pods gives it back."""
 
 # The allowance
 BUDGET_SECONDS = 3600
 """Late requests count against the allowance for about this long."""
-PRIOR_SECONDS = 1400
+PRIOR_SECONDS = 2250
 """A few early requests say little, so what is not yet seen of this time counts too,"""
-PRIOR_LATE = 0.035
+PRIOR_LATE = 0.034
 """with this share of its requests late."""
-AIMED_SPENDING = 0.6
+AIMED_SPENDING = 0.43
 """The share of the allowance that we mean to use. The rest is for what nobody foresees."""
-STEERING_DEVIATIONS = 0.9
+STEERING_DEVIATIONS = 1.3
 """How much more margin there is with the allowance used up than with none of it used."""
 
 # Erlang's formula
-ERLANG_SLACK = 13
-"""It is a guard under the plans, so it may leave this many allowances late while none is used."""
+ERLANG_AIM = 0.4
+"""With the allowance used up, the formula is asked for this share of the goal,"""
+ERLANG_SLACK = 7.5
+"""and with none of it used, for so many times that."""
+DOUBT_DEVIATIONS = 0.43
+"""The margin for the forecast's error,"""
+SPENT_DOUBT_DEVIATIONS = 1.1
+"""and how much more it is with the allowance used up."""
 SMALL_LOAD_SLOTS = 0.6
 """Its normal approximation is short by about so many slots, which matters to a small load."""
-ERLANG_ROUNDING = 0.15
-"""As PLAN_ROUNDING."""
+ERLANG_ROUNDING = 0.25
+"""This share of a pod comes off, since rounding up to whole pods gives it back."""
 LONG_REQUEST_DEVIATIONS = 0.4
 """The mean of a few long requests is itself uncertain, by up to so much,"""
 LONG_REQUEST_SECONDS = 5
@@ -77,15 +105,6 @@ CHANCE_DEVIATIONS = 2
 """So much of a high load is not expected to last until they are ready,"""
 UNSPENT_DEVIATIONS = 2
 """and so much more while none of the allowance is used."""
-
-# Trends
-TREND_SECONDS = 45
-TREND_BEGINS_SECONDS = 90
-"""The load that a scaler first meets has not risen; it was only unknown."""
-TREND_DEVIATIONS = 2
-"""A rise within so many is chance."""
-TREND_CAUTION = 2
-"""The slope that is allowed for, as a multiple of the one that is seen."""
 
 # Bursts
 PATIENCE_SECONDS = 300
@@ -106,6 +125,10 @@ BURST_END = 0.5
 """and ends at this multiple."""
 OUT_OF_KIND = 3
 """A burst so many times the size of any before it is the first of its kind."""
+PEAK_DEVIATIONS = 2.6
+"""The highest of many chance peaks is about so far above the sustained load,"""
+SURE_BURST_DEVIATIONS = 2.3
+"""and one that is so much higher still is none."""
 SCATTER_SECONDS = 600
 """How uneven the load is, is judged over about this long."""
 
