@@ -80,6 +80,27 @@ def test_after_a_restart_nothing_shrinks_until_there_is_history(load, startup, h
     assert rig.feed(flow, 2).replicas < 20
 
 
+def test_a_restart_adds_nothing_to_a_fleet_of_the_right_size():
+    rig = Rig(pods=12, startup=300)
+    assert {rig.feed(Flow(running=40, finished=10)).replicas for _ in range(200)} == {12}
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 10), (2, 500), (0, 5)])
+def test_more_requests_that_finish_at_once_are_not_more_load(before, after):
+    rig = Rig(pods=13, startup=60)
+    rig.feed(Flow(running=40, finished=before), 600)
+    assert max(rig.feed(Flow(running=40, finished=after)).replicas for _ in range(60)) <= 20  # 10 are full.
+
+
+def test_a_reserve_is_put_down_to_the_bursts_that_it_is_kept_for():
+    rig = Rig(pods=12, startup=60)
+    for _ in range(4):
+        rig.feed(STEADY, 100)
+        rig.feed(Flow(running=40, finished=20), 15)
+    assert rig.feed(STEADY, 60).step.needed >= 9
+    assert rig.sizing.basis is Basis.BURSTS
+
+
 def test_readings_that_come_seldom_give_the_same_load():
     rig = Rig(pods=3)
     assert rig.feed(STEADY, 120, every=4).replicas == 3

@@ -32,7 +32,7 @@ def each_second(trace, *, counted=True):
 
 def outlooks(trace, startup=60, **options):
     """The loads, and the doubts."""
-    return np.array([forecast.ahead(startup) for forecast in each_second(trace, **options)]).T
+    return np.array([forecast.ahead(startup, seen=math.inf) for forecast in each_second(trace, **options)]).T
 
 
 @pytest.mark.parametrize("counted", [True, False])
@@ -64,6 +64,12 @@ def test_requests_that_get_longer_raise_it_although_no_more_arrive():
     assert np.median(loads[960:]) == pytest.approx(80, rel=0.05)
 
 
+def test_requests_that_get_shorter_lower_it_although_they_are_few():
+    trace = poisson_trace(np.full(len(SECONDS), 1), 40, seed=1)
+    loads, _ = outlooks(Trace.of(trace.arrivals, trace.durations * np.where(trace.arrivals < 900, 1, 0.1)))
+    assert np.median(loads[1100:]) < 7
+
+
 def test_doubt_grows_with_the_start_up_time_and_with_how_the_load_moves():
     steady, waves = (trace_of(40 + swing * np.sin(SECONDS / 60)) for swing in (0, 25))
     soon, later, moving = (outlooks(*case)[1][600:].mean() for case in ((steady, 2), (steady, 120), (waves, 120)))
@@ -88,6 +94,6 @@ def test_no_run_of_readings_breaks_the_arithmetic(stretches):
         for _ in range(seconds):
             demand.observe(Flow(running=running, finished=finished), ready=1, target=4)
             forecast.observe(demand)
-            load, doubt = forecast.ahead(1800)
+            load, doubt = forecast.ahead(1800, seen=running)
             assert 0 <= 2 * doubt <= load < math.inf
             assert 0 <= forecast.trust <= 1

@@ -82,6 +82,19 @@ def test_ordering_ahead_of_a_rising_load_leaves_fewer_late(monkeypatch):
     assert ahead < 0.7 * late()
 
 
+@pytest.mark.parametrize(("seconds", "share"), [(30, 0), (60, 0), (60, 0.5)])
+def test_the_pods_are_still_there_after_a_pause(seconds, share):
+    rates = np.full(1000, 10.0)
+    rates[700 : 700 + seconds] *= share
+    traces = (poisson_trace(rates, 4, seed=seed) for seed in range(3))
+    assert np.mean([simulate(in_flight(), it, Pods(startup=60, initial=12)).late_fraction for it in traces]) <= 0.05
+
+
+def test_the_end_of_a_pause_is_not_read_as_a_ramp():
+    trace = poisson_trace(np.where(np.arange(1000) % 300 < 280, 40, 0), 4, seed=1)
+    assert simulate(in_flight(target=8), trace, Pods(slots=8, startup=60, initial=23)).replicas[200:].max() <= 30
+
+
 def test_a_step_is_projected_from_the_new_load_and_no_further_than_a_start_up_time():
     # The load steps from 2 pods' work to 8, and the arrivals are even, so that only the forecast can ask for more.
     trace = even_arrivals(np.where(np.arange(900) < 300, 1, 4), 8)

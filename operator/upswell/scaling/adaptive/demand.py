@@ -20,7 +20,7 @@ class Demand:
         self.running = self.waiting = 0.0
         self.arrived = self.arrived_before = self.finished = 0.0
         self.is_counted = False
-        """If not, arrivals are guessed from a gauge, and are too noisy to order pods by."""
+        """If not, arrivals are guessed from a gauge, and are too noisy to give a rate."""
         self.turnover = 0.0
         """The requests that one busy slot finished in the last second."""
         self.requests = self.late_requests = 0.0

@@ -1,4 +1,4 @@
-"""Where the load will be when a pod that is asked for now is ready, and how sure that is.
+"""Where the load will be while a pod that is asked for now starts, and how sure that is.
 
 Several models of how loads move each track this one, and count for as much as they have foreseen it (Blom and
 Bar-Shalom's interacting multiple models). So a steady load is averaged over many minutes, a ramp is followed without
@@ -50,7 +50,7 @@ class Forecast:
         )
         self._intake = Intake()
         self._track = Track()
-        self._jumpiness = 0.0
+        self._jumpiness = self._seconds = 0.0
 
     @property
     def trust(self) -> float:
@@ -58,7 +58,7 @@ class Forecast:
         return math.pow(1 - self._jumpiness, tuned.DISTRUST)
 
     def observe(self, demand: Demand) -> None:
-        load = self._track.level + tuned.LEAST_LOAD
+        load, self._seconds = self._track.level + tuned.LEAST_LOAD, demand.seconds
         reading = self._intake.observe(demand, load=load)
         if demand.seconds <= READ_EVERY or (demand.ever_finished < _FIRST_REQUESTS and demand.seconds < _FIRST_SECONDS):
             self._begin(demand.offered)
@@ -67,13 +67,16 @@ class Forecast:
             memory = min(demand.seconds + _ASSUMED_SMOOTH_SECONDS, tuned.JUMPINESS_SECONDS)
             self._jumpiness += (self._jumping.weight - self._jumpiness) * READ_EVERY / memory
 
-    def ahead(self, startup: float) -> Outlook:
+    def ahead(self, startup: float, *, seen: float) -> Outlook:
+        """`seen` is the load that has really been offered. The edge of a step looks like a steep ramp, and is none."""
         track, level = replace(self._track), self._track.level
         wander = sum(model.weight * model.wander for model in self._models) * level**2
         bend = sum(model.weight * model.bend for model in self._models) * level**2
         track.advance(tuned.AHEAD_STARTUPS * startup, wander=wander, bend=bend)
-        load = min(track.level, 2 * level)
-        return Outlook(load, min(math.sqrt(track.level_variance), load / 2))
+        load = min(track.level, tuned.MOST_AHEAD * seen)
+        # At first every model is in the running. That is no reason to add to a fleet that was found, as at a restart.
+        informed = self._seconds / max(self._seconds, tuned.INFORMED_STARTUPS * startup, 1)
+        return Outlook(load, informed * min(math.sqrt(track.level_variance), tuned.MOST_DOUBT * load))
 
     def _begin(self, load: float) -> None:
         self._track = Track(level=load, level_variance=tuned.FIRST_DEVIATIONS**2 * (load + 1))

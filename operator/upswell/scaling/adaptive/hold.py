@@ -26,12 +26,16 @@ class Hold:
         self._seconds = self._fading = hold_seconds(0)
         self._peaks, self._oldest_peaks = RollingMax[float](), RollingMax[float](slot=10)
 
-    def record(self, needed: float, *, pod_slots: float, startup: float, unevenness: float, now: float) -> float:
-        """Returns the slots to keep."""
+    def record(
+        self, needed: float, *, pod_slots: float, startup: float, unevenness: float, fall: float, now: float
+    ) -> float:
+        """Returns the slots to keep. `fall` is by how many deviations the load has just dropped."""
         self._seconds, self._floor = hold_seconds(startup), needed - _UNDERSHOOT * pod_slots
-        self._fading = tuned.FADING_HOLDS * self._seconds * unevenness**2
+        self._fading = tuned.FADING_HOLDS * self._seconds * unevenness**tuned.FADING_POWER
         self._within_chance = needed + tuned.LINGERING_DEVIATIONS * math.sqrt(needed)
-        kept = math.exp(min(0, self._at - now) / self._fading)
+        # A sudden fall may be only a pause, as when something upstream restarts.
+        slower = 1 + tuned.FALL_CAUTION * max(0, fall - tuned.FALL_DEVIATIONS)
+        kept = math.exp(min(0, self._at - now) / self._fading / slower)
         faded = max(needed, self._floor + (self._slots - self._floor) * kept)
         peak = self._peaks.record(needed, seconds=self._seconds, now=now)
         oldest = self._oldest_peaks.record(needed, seconds=_LONGEST_HOLD, now=now)
@@ -39,7 +43,7 @@ class Hold:
         return self._slots
 
     def sinks_to(self, slots: float) -> float | None:
-        """When, if the need stays as it is."""
+        """When, if the need stays as it is. A sudden fall puts that off while it is recent."""
         if slots <= self._floor:
             return None
         faded = self._at + self._fading_seconds(self._slots, slots)

@@ -63,6 +63,11 @@ class Replay:
         return min(self.recent, self.average)
 
     @property
+    def fall(self) -> float:
+        """How far the recent load is under the average, in deviations."""
+        return (self.average - self.recent) / math.sqrt(self.average + 1)
+
+    @property
     def _expected(self) -> float:
         return max(self.present, self._coming)
 

@@ -115,8 +115,14 @@ class Adaptive:
         step = follow(wants[basis], ready, settings)
         self._needed = step.needed
 
-        lasting, unevenness = max(lasting, standing), self._bursts.unevenness
-        held = self._hold.record(lasting, pod_slots=settings.target, startup=self._lead, unevenness=unevenness, now=now)
+        held = self._hold.record(
+            max(lasting, standing),
+            pod_slots=settings.target,
+            startup=self._lead,
+            unevenness=self._bursts.unevenness,
+            fall=self._replay.fall,
+            now=now,
+        )
         if step.replicas < (kept := min(current, pods_for(held, settings))):
             step = step.overruled(kept, Rule.START_UP_HOLD, self._hold.sinks_to(step.replicas * settings.target))
 
@@ -158,7 +164,7 @@ class Adaptive:
         reserve = self._bursts.reserve(reserve, self._lead, is_over=not self.demand.is_late)
         planned = staffing.steered(max(followed, reserve), spent=spent)
         foreseen = staffing.for_random_arrivals(
-            self._forecast.ahead(self._lead),
+            self._forecast.ahead(self._lead, seen=max(self._replay.present, self._replay.average)),
             service_seconds=self.demand.service_seconds,
             unevenness=self._bursts.unevenness,
             pod_slots=pod_slots,

@@ -16,9 +16,11 @@ ARRIVAL_DEVIATIONS = 1
 
 # The forecast
 SETTLED_SAMPLE = 600
-"""Arrivals are weighed by the mean service time of about so many requests,"""
+"""Arrivals are weighed by the mean service time of about so many requests, or of a minute if that holds more,"""
+SERVICE_CHANCE = 1.4
+"""but within this factor of the latest requests'."""
 COUNTED_SHARE = 0.7
-"""and make up this share of a reading."""
+"""Counted arrivals make up this share of a reading."""
 NOISE_SECONDS = 300
 """How noisy the readings are, is judged over about this long."""
 STEADY, JUMPING = 0.0005, 0.1
@@ -32,11 +34,18 @@ SWITCH_SECONDS = 1000
 FIRST_DEVIATIONS = 1.9
 """The first load that is seen may be off by so many."""
 AHEAD_STARTUPS = 0.67
+"""It looks so many start-up times ahead,"""
+MOST_AHEAD = 1.2
+"""but to at most this multiple of the load that has been seen."""
+MOST_DOUBT = 0.5
+"""As a share of the load. Less of the doubt counts,"""
+INFORMED_STARTUPS = 2
+"""until there are so many start-up times of history."""
 FORECAST_SHARE = 0.67
 """The forecast's weight against the plans', for a load that never jumps."""
 JUMPINESS_SECONDS = 1500
 DISTRUST = 2.4
-"""The weight falls with this power of the share of that time in which the load did not jump."""
+"""The weight is multiplied by the share of that time in which the load did not jump, to this power."""
 
 # Plans
 PRESENT_SECONDS = 2
@@ -55,10 +64,16 @@ HEADROOM = 0.3
 HOLD_STARTUPS = 2
 LEAST_HOLD_SECONDS = 10
 """In one hold, what a plan keeps beyond its need falls by a factor of e."""
-FADING_HOLDS = 0.37
-"""For the real fleet that takes so many if arrivals are random, times the square of how uneven they are."""
+FADING_HOLDS = 0.42
+"""For the real fleet that takes so many if arrivals are random,"""
+FADING_POWER = 1.5
+"""times this power of how uneven they are."""
+FALL_DEVIATIONS = 1.5
+"""For each deviation beyond so many by which the load has just fallen,"""
+FALL_CAUTION = 5
+"""it takes so many times longer."""
 LINGERING_DEVIATIONS = 2
-"""After one hold, it keeps at most so many deviations of the need."""
+"""After one hold, the fleet keeps at most so many deviations of the need."""
 
 # Choosing among the plans
 PRICE_OF_LATENESS = 0.085
