@@ -83,6 +83,24 @@ def test_it_is_trusted_on_a_ramp_but_not_among_bursts():
     assert bursts.trust < 0.3
 
 
+def after(flows):
+    demand, forecast = Demand(), Forecast()
+    for flow in flows:
+        demand.observe(flow, ready=1, target=1000)
+        forecast.observe(demand)
+    return demand, forecast.ahead(0, seen=math.inf)
+
+
+def test_the_even_rise_of_a_gauge_is_not_multiplied_by_a_guessed_service_time():
+    _, outlook = after(Flow(running=20 + second / 10) for second in range(600))
+    assert outlook.load == pytest.approx(80, rel=0.05)
+
+
+def test_it_is_the_offered_load_until_requests_have_finished():
+    demand, outlook = after(Flow(running=2 * second, arrived=2) for second in range(1, 60))
+    assert outlook.load == demand.offered
+
+
 amounts = st.sampled_from([0, 1e-9, 1, 40, 1e6, 1e30])
 
 
