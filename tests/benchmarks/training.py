@@ -130,7 +130,18 @@ def batches(draw, trace):
     return Trace.of(np.append(trace.arrivals[kept], times), np.append(trace.durations[kept], durations))
 
 
-TWISTS = (*[None] * 7, batches, changing_lengths, changing_lengths, clumps, paced)
+def surges(draw, trace):
+    """Every few minutes the load grows to a small multiple of itself, for under a minute."""
+    gap, length, extra = draw.between(90, 500), draw.between(8, 50), draw.between(0.6, 3)
+    starts = np.cumsum(gap * draw.uniform(0.6, 1.4, int(trace.span / gap) + 1))
+    ends = np.append(0, starts + length)[np.searchsorted(starts, trace.arrivals)]
+    times = np.repeat(trace.arrivals, draw.poisson(extra * (trace.arrivals < ends)))
+    times += draw.uniform(0, 2, len(times))
+    durations = draw.choice(trace.durations, len(times))
+    return Trace.of(np.append(trace.arrivals, times), np.append(trace.durations, durations))
+
+
+TWISTS = (*[None] * 6, surges, batches, changing_lengths, changing_lengths, clumps, paced)
 """Ways in which real traffic departs from random arrivals of one kind of request."""
 
 
@@ -153,5 +164,6 @@ def case(seed):
     # A new service, one that was sized for the load of the moment, and one that was sized for all that comes.
     opening = math.ceil(1.3 * trace.offered_load()[30:120].mean() / slots)
     initial = draw.choice([1, max(1, opening), 0]) or smallest_fixed_fleet(trace, slots, GOAL, most=MOST_PODS)
-    pods = Pods(slots=slots, startup=round(draw.between(2, 120)), initial=int(initial))
+    startup = draw.between(2, 120) if seed % 7 else draw.between(120, 900)
+    pods = Pods(slots=slots, startup=round(startup), initial=int(initial))
     return Case(kind.__name__, trace, pods, "requests_in_flight" if draw.uniform() < 0.15 else "num_requests_running")
