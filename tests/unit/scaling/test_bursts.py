@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from upswell.scaling.adaptive import tuned
 from upswell.scaling.adaptive.bursts import Bursts
 from upswell.scaling.adaptive.demand import Demand
 
@@ -40,3 +41,20 @@ def test_only_a_load_without_a_recent_or_a_recurring_burst_is_calm():
 def test_lateness_is_priced_higher_after_a_burst_and_higher_still_once_it_has_come_back():
     steady, once, twice = (after(with_bursts(*starts)).risk for starts in ((), (700,), (400, 700)))
     assert 1 < steady < 1.5 < once < twice / 1.5
+
+
+@pytest.mark.parametrize("wobble", [0, 2, 5])
+def test_the_load_that_is_found_is_not_a_first_burst(wobble):
+    loads = np.where(SECONDS // 10 == 70, 24, 8 + wobble * np.sin(SECONDS / 3))
+    assert after(loads).risk < 2
+
+
+def test_a_burst_that_is_found_is_the_first():
+    assert after(with_bursts(0, 700)).risk == pytest.approx(after(with_bursts(400, 700)).risk, rel=0.01)
+
+
+def test_a_burst_that_comes_back_only_after_hours_is_a_lone_one():
+    def risk(gap):
+        return after(np.concatenate([[20] * 100, [50] * 10, [20] * gap, [50] * 10, [20] * 500])).risk
+
+    assert risk(7200) == pytest.approx(risk(1800) / tuned.RECURRING_RISK, rel=0.01)

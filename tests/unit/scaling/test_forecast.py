@@ -76,6 +76,12 @@ def test_doubt_grows_with_the_start_up_time_and_with_how_the_load_moves():
     assert soon < later < moving / 3
 
 
+def test_a_steady_load_is_not_expected_to_go_far_however_slow_the_pods():
+    loads, doubts = outlooks(trace_of(np.full(len(SECONDS), 400)), startup=900)
+    assert loads[300:].max() < 1.2 * 400
+    assert doubts[300:].max() < 0.2 * 400
+
+
 def test_it_is_trusted_on_a_ramp_but_not_among_bursts():
     *_, ramp = each_second(trace_of(10 + SECONDS / 20))
     *_, bursts = each_second(trace_of(np.where(SECONDS % 100 < 15, 100, 5)))

@@ -9,10 +9,10 @@ from upswell.scaling.adaptive.hold import Hold
 POD = 4
 
 
-def pods_kept(needs, *, startup=60, hold=None, since=0, unevenness=1, fall=0):
+def pods_kept(needs, *, startup=60, hold=None, since=0, unevenness=1, fall=0, rise=0):
     """For a need in slots at each second."""
     hold = hold or Hold()
-    options = {"pod_slots": POD, "startup": startup, "unevenness": unevenness, "fall": fall}
+    options = {"pod_slots": POD, "startup": startup, "unevenness": unevenness, "fall": fall, "rise": rise}
     return [math.ceil(hold.record(need, now=now, **options) / POD) for now, need in enumerate(needs, since)]
 
 
@@ -29,6 +29,12 @@ def test_each_spare_pod_stays_longer_than_the_one_above_it():
 def test_a_load_four_times_as_uneven_keeps_its_spare_pods_eight_times_as_long():
     even, uneven = (pods_kept([48] + [38] * 900, unevenness=it).index(10) for it in (0.5, 2))
     assert uneven == pytest.approx(8 * even, abs=8)
+
+
+def test_nothing_goes_while_the_load_rises_but_the_longest_hold_still_ends():
+    assert pods_kept([48] + [4] * 200, rise=1) == pods_kept([48] + [4] * 200)
+    kept = pods_kept([48] + [4] * 1300, rise=3)
+    assert (kept[1190], kept[-1]) == (12, 1)
 
 
 def test_a_sudden_fall_keeps_the_pods_but_not_for_over_two_start_up_times():

@@ -90,9 +90,26 @@ def test_the_pods_are_still_there_after_a_pause(seconds, share):
     assert np.mean([simulate(in_flight(), it, Pods(startup=60, initial=12)).late_fraction for it in traces]) <= 0.05
 
 
-def test_the_end_of_a_pause_is_not_read_as_a_ramp():
-    trace = poisson_trace(np.where(np.arange(1000) % 300 < 280, 40, 0), 4, seed=1)
-    assert simulate(in_flight(target=8), trace, Pods(slots=8, startup=60, initial=23)).replicas[200:].max() <= 30
+@pytest.mark.parametrize(("seconds", "startup"), [(30, 10), (60, 30), (90, 45)])
+def test_a_pause_of_several_start_up_times_does_not_take_the_pods_that_the_load_fills(seconds, startup):
+    rates = np.full(830, 10.0)
+    rates[700 : 700 + seconds] = 0
+    result = simulate(in_flight(), poisson_trace(rates, 4, seed=1), Pods(startup=startup, initial=12))
+    assert result.replicas[700:820].min() >= 10
+
+
+def test_slow_pods_bring_no_wide_margin_to_a_steady_load():
+    # The load fills 50 pods.
+    trace = poisson_trace(np.full(1800, 40), 10, seed=1)
+    result = simulate(in_flight(target=8), trace, Pods(slots=8, startup=600, initial=53))
+    assert result.mean_pods <= 57
+    assert result.replicas.max() <= 62
+
+
+def test_bursts_of_only_twice_the_load_are_learned_too():
+    trace = poisson_trace(np.where(np.arange(3600) % 400 < 365, 8, 16), 3, seed=1)
+    waits = simulate(in_flight(), trace, Pods(startup=40, initial=8)).waits
+    assert (waits[trace.arrivals > 1200] > 1).mean() <= 0.05
 
 
 def test_a_step_is_projected_from_the_new_load_and_no_further_than_a_start_up_time():

@@ -21,7 +21,7 @@ class Bursts:
         self._average = self._sustained = self._peak = self._burst_peak = 0.0
         self._sum = self._sum_of_squares = 0.0
         self._peaks, self._burst_peaks, self._averages, self._presents = (RollingMax[float](slot=5) for _ in range(4))
-        self._count = 0
+        self._count = self._ended_at = 0
         self._scatter = 1.0
         self._peak_before: float | None = None
         """During a burst, the peak of those before it."""
@@ -49,7 +49,7 @@ class Bursts:
 
     def observe(self, demand: Demand, *, present: float, average: float) -> None:
         load, now, kept = demand.offered, demand.seconds, 1 - 1 / tuned.MEMORY_SECONDS
-        self._count_bursts(present)
+        self._count_bursts(present, average, now)
         scatter = min(max((load - average) ** 2 / (average + 0.5), _STEADIEST), _WILDEST)
         self._scatter += (scatter - self._scatter) / min(now + 20, tuned.SCATTER_SECONDS)
         self._average += (load - self._average) / tuned.SUSTAINED_SECONDS
@@ -73,11 +73,17 @@ class Bursts:
         # The more bursts have been seen, the less the next is likely to exceed the largest of them.
         return min(reserve + margin, peak * (1 + tuned.UNSEEN_BURST / max(1, self._count) ** 2))
 
-    def _count_bursts(self, present: float) -> None:
+    def _count_bursts(self, present: float, average: float, now: int) -> None:
+        # Whether the load that we found was a burst shows only once there is an average to compare it with.
+        if now < tuned.SUSTAINED_SECONDS:
+            return
         if self._peak_before is None:
-            if present > tuned.BURST_RISE * self._average + 2 * math.sqrt(self._average) + 1:
+            if now - self._ended_at > tuned.MEMORY_SECONDS:
+                self._count = 0
+            load = self._peak if now == tuned.SUSTAINED_SECONDS else present
+            if load > tuned.BURST_RISE * average + tuned.BURST_DEVIATIONS * math.sqrt(average) + 1:
                 self._peak_before, self._count = self._burst_peak, self._count + 1
         elif self._burst_peak > tuned.OUT_OF_KIND * self._peak_before:
             self._peak_before, self._count = math.inf, 1
-        elif present < tuned.BURST_END * self._average or abs(present - self._average) < _LEVEL * present:
-            self._peak_before = None
+        elif present < tuned.BURST_END * average or abs(present - average) < _LEVEL * present:
+            self._peak_before, self._ended_at = None, now

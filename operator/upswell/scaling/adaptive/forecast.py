@@ -50,7 +50,7 @@ class Forecast:
         )
         self._intake = Intake()
         self._track = Track()
-        self._jumpiness = self._seconds = 0.0
+        self._jumpiness = self._seconds = self._average = self._long_average = 0.0
 
     @property
     def trust(self) -> float:
@@ -59,6 +59,8 @@ class Forecast:
 
     def observe(self, demand: Demand) -> None:
         load, self._seconds = self._track.level + tuned.LEAST_LOAD, demand.seconds
+        self._average += (demand.offered - self._average) / min(demand.seconds, tuned.MEAN_SECONDS)
+        self._long_average += (demand.offered - self._long_average) / min(demand.seconds, tuned.DRIFT_SECONDS)
         reading = self._intake.observe(demand, load=load)
         if demand.seconds <= READ_EVERY or (demand.ever_finished < _FIRST_REQUESTS and demand.seconds < _FIRST_SECONDS):
             self._begin(demand.offered)
@@ -73,10 +75,17 @@ class Forecast:
         wander = sum(model.weight * model.wander for model in self._models) * level**2
         bend = sum(model.weight * model.bend for model in self._models) * level**2
         track.advance(tuned.AHEAD_STARTUPS * startup, wander=wander, bend=bend)
-        load = min(track.level, tuned.MOST_AHEAD * seen)
+        load = min(track.level, tuned.MOST_AHEAD * seen, max(level, self._average + self._reach))
+        doubt = min(math.sqrt(track.level_variance), tuned.MOST_DOUBT * load, self._reach)
         # At first every model is in the running. That is no reason to add to a fleet that was found, as at a restart.
         informed = self._seconds / max(self._seconds, tuned.INFORMED_STARTUPS * startup, 1)
-        return Outlook(load, informed * min(math.sqrt(track.level_variance), tuned.MOST_DOUBT * load))
+        return Outlook(load, informed * doubt)
+
+    @property
+    def _reach(self) -> float:
+        """How far a load that has moved like this one may go. Over minutes, an unlikely model alone would say far."""
+        drift = abs(self._average - self._long_average)
+        return tuned.REACH_DEVIATIONS * math.sqrt(self._average) + tuned.REACH_DRIFTS * drift
 
     def _begin(self, load: float) -> None:
         self._track = Track(level=load, level_variance=tuned.FIRST_DEVIATIONS**2 * (load + 1))

@@ -27,9 +27,17 @@ class Hold:
         self._peaks, self._oldest_peaks = RollingMax[float](), RollingMax[float](slot=10)
 
     def record(
-        self, needed: float, *, pod_slots: float, startup: float, unevenness: float, fall: float, now: float
+        self,
+        needed: float,
+        *,
+        pod_slots: float,
+        startup: float,
+        unevenness: float,
+        fall: float,
+        rise: float,
+        now: float,
     ) -> float:
-        """Returns the slots to keep. `fall` is by how many deviations the load has just dropped."""
+        """Returns the slots to keep. `fall` and `rise` are by how many deviations the load has just moved."""
         self._seconds, self._floor = hold_seconds(startup), needed - _UNDERSHOOT * pod_slots
         self._fading = tuned.FADING_HOLDS * self._seconds * unevenness**tuned.FADING_POWER
         self._within_chance = needed + tuned.LINGERING_DEVIATIONS * math.sqrt(needed)
@@ -39,7 +47,9 @@ class Hold:
         faded = max(needed, self._floor + (self._slots - self._floor) * kept)
         peak = self._peaks.record(needed, seconds=self._seconds, now=now)
         oldest = self._oldest_peaks.record(needed, seconds=_LONGEST_HOLD, now=now)
-        self._slots, self._at = min(faded, oldest, max(peak, self._within_chance)), now
+        sunk = min(faded, max(peak, self._within_chance))
+        # Nobody knows yet where a rise will end.
+        self._slots, self._at = min(max(sunk, self._slots * (rise > tuned.RISE_DEVIATIONS)), oldest), now
         return self._slots
 
     def sinks_to(self, slots: float) -> float | None:

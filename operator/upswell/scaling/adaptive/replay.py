@@ -68,6 +68,11 @@ class Replay:
         return (self.average - self.recent) / math.sqrt(self.average + 1)
 
     @property
+    def rise(self) -> float:
+        """How far the present load is over the recent one, in deviations."""
+        return (self.present - self.recent) / math.sqrt(self.recent + 1)
+
+    @property
     def _expected(self) -> float:
         return max(self.present, self._coming)
 

@@ -58,6 +58,7 @@ class Adaptive:
         self._forecast = Forecast()
         self._backlog = Backlog()
         self._needed = 0
+        self._fell_at = -math.inf
         self._hold = Hold()
         self._last: tuple[int, Flow] | None = None
         self._found: int | None = None
@@ -121,6 +122,7 @@ class Adaptive:
             startup=self._lead,
             unevenness=self._bursts.unevenness,
             fall=self._replay.fall,
+            rise=self._replay.rise,
             now=now,
         )
         if step.replicas < (kept := min(current, pods_for(held, settings))):
@@ -147,6 +149,8 @@ class Adaptive:
         self._backlog.observe(demand, ready=ready, is_short=is_short, startup=self._startup)
         self._bursts.observe(demand, present=self._replay.present, average=self._replay.average)
         self._forecast.observe(demand)
+        if self._replay.fall > tuned.FALL_DEVIATIONS:
+            self._fell_at = demand.seconds
 
     @property
     def _lead(self) -> float:
@@ -171,8 +175,10 @@ class Adaptive:
             goal=goal,
             spent=spent,
         )
-        # The forecast knows nothing of the next burst, so it may not take away what is kept for one.
-        share = tuned.FORECAST_SHARE * self._forecast.trust * (self._bursts.calm if foreseen < planned else 1)
+        share = tuned.FORECAST_SHARE * self._forecast.trust
+        if foreseen < planned:
+            # The forecast knows nothing of the next burst or of the end of a pause, so what is kept for those stays.
+            share *= self._bursts.calm * (self.demand.seconds - self._fell_at >= tuned.PAUSE_SECONDS)
         slots = planned + share * (foreseen - planned)
         least = staffing.least_kept(self._replay.mean, pod_slots=pod_slots)
         return max(slots, least), Basis.BURSTS if reserve > max(followed, foreseen, least) else Basis.LOAD

@@ -37,6 +37,11 @@ AHEAD_STARTUPS = 0.67
 """It looks so many start-up times ahead,"""
 MOST_AHEAD = 1.2
 """but to at most this multiple of the load that has been seen."""
+REACH_DEVIATIONS = 1.5
+"""Its rise above the mean load, and its doubt, are each at most so many deviations"""
+REACH_DRIFTS = 3
+DRIFT_SECONDS = 300
+"""plus so many times the way from the mean of this long to that of the last minute."""
 MOST_DOUBT = 0.5
 """As a share of the load. Less of the doubt counts,"""
 INFORMED_STARTUPS = 2
@@ -46,6 +51,8 @@ FORECAST_SHARE = 0.67
 JUMPINESS_SECONDS = 1500
 DISTRUST = 2.4
 """The weight is multiplied by the share of that time in which the load did not jump, to this power."""
+PAUSE_SECONDS = 30
+"""It lowers no plan during a sudden fall of the load, nor for this long after."""
 
 # Plans
 PRESENT_SECONDS = 2
@@ -72,6 +79,8 @@ FALL_DEVIATIONS = 1.5
 """For each deviation beyond so many by which the load has just fallen,"""
 FALL_CAUTION = 5
 """it takes so many times longer."""
+RISE_DEVIATIONS = 1.5
+"""Nothing goes while the load is rising by more than so many."""
 LINGERING_DEVIATIONS = 2
 """After one hold, the fleet keeps at most so many deviations of the need."""
 
@@ -134,8 +143,9 @@ LINGER_SECONDS = 15
 """nor is what was there so recently,"""
 USUAL_DEVIATIONS = 2
 """nor what is within so many deviations of those."""
-BURST_RISE = 2
-"""A burst begins at this multiple of the sustained load,"""
+BURST_RISE = 1.2
+BURST_DEVIATIONS = 3
+"""A burst begins so many deviations above this multiple of the mean load,"""
 BURST_END = 0.5
 """and ends at this multiple."""
 OUT_OF_KIND = 3
