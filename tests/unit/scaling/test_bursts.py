@@ -49,8 +49,10 @@ def test_the_load_that_is_found_is_not_a_first_burst(wobble):
     assert after(loads).risk < 2
 
 
-def test_a_burst_that_is_found_is_the_first():
-    assert after(with_bursts(0, 700)).risk == pytest.approx(after(with_bursts(400, 700)).risk, rel=0.01)
+@pytest.mark.parametrize("seconds", [10, 60, 120])
+def test_a_burst_that_is_found_is_the_first(seconds):
+    lone, second = (after(np.where((first > SECONDS) | (SECONDS // 10 == 70), 200, 20)).risk for first in (0, seconds))
+    assert second == pytest.approx(lone * tuned.RECURRING_RISK, rel=0.01)
 
 
 def test_a_burst_that_comes_back_only_after_hours_is_a_lone_one():

@@ -98,12 +98,29 @@ def test_a_pause_of_several_start_up_times_does_not_take_the_pods_that_the_load_
     assert result.replicas[700:820].min() >= 10
 
 
+def test_the_end_of_a_pause_brings_no_flood_of_pods():
+    trace = poisson_trace(np.where(np.arange(1000) % 300 < 280, 40, 0), 4, seed=1)
+    assert simulate(in_flight(target=8), trace, Pods(slots=8, startup=60, initial=23)).replicas[200:].max() <= 30
+
+
 def test_slow_pods_bring_no_wide_margin_to_a_steady_load():
     # The load fills 50 pods.
     trace = poisson_trace(np.full(1800, 40), 10, seed=1)
     result = simulate(in_flight(target=8), trace, Pods(slots=8, startup=600, initial=53))
     assert result.mean_pods <= 57
     assert result.replicas.max() <= 62
+
+
+def test_slow_pods_keep_up_with_a_gentle_ramp():
+    rates, pods = np.interp(np.arange(2400), [600, 2400], [100, 167]), Pods(slots=8, startup=300, initial=143)
+    traces = (poisson_trace(rates, 10, seed=seed) for seed in range(1, 5))
+    assert np.mean([simulate(in_flight(target=8), trace, pods).late_fraction for trace in traces]) <= 0.05
+
+
+def test_a_load_that_pulses_in_step_with_the_decisions_does_not_keep_a_plateaus_pods():
+    plateau, pulses = poisson_trace(np.full(300, 100), 4, seed=1), np.repeat(np.arange(0.5, 720, 2), 150)
+    trace = Trace.of(np.append(pulses, plateau.arrivals), np.append(np.ones(len(pulses)), plateau.durations))
+    assert simulate(in_flight(), trace, Pods(startup=30, initial=140)).replicas[700] <= 40  # 38 hold a pulse.
 
 
 def test_bursts_of_only_twice_the_load_are_learned_too():

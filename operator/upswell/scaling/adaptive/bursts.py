@@ -18,7 +18,7 @@ class Bursts:
     """Corrects a reserve, which hindsight fitted to the bursts that were seen, for those that were not."""
 
     def __init__(self) -> None:
-        self._average = self._sustained = self._peak = self._burst_peak = 0.0
+        self._average = self._sustained = self._peak = self._burst_peak = self._found = 0.0
         self._sum = self._sum_of_squares = 0.0
         self._peaks, self._burst_peaks, self._averages, self._presents = (RollingMax[float](slot=5) for _ in range(4))
         self._count = self._ended_at = 0
@@ -74,13 +74,14 @@ class Bursts:
         return min(reserve + margin, peak * (1 + tuned.UNSEEN_BURST / max(1, self._count) ** 2))
 
     def _count_bursts(self, present: float, average: float, now: int) -> None:
-        # Whether the load that we found was a burst shows only once there is an average to compare it with.
         if now < tuned.SUSTAINED_SECONDS:
+            self._found = self._peak
             return
         if self._peak_before is None:
             if now - self._ended_at > tuned.MEMORY_SECONDS:
                 self._count = 0
-            load = self._peak if now == tuned.SUSTAINED_SECONDS else present
+            # Whether the load that we found was a burst shows only by the average that follows it.
+            load = max(present, self._found * (not self._count and now < tuned.PATIENCE_SECONDS))
             if load > tuned.BURST_RISE * average + tuned.BURST_DEVIATIONS * math.sqrt(average) + 1:
                 self._peak_before, self._count = self._burst_peak, self._count + 1
         elif self._burst_peak > tuned.OUT_OF_KIND * self._peak_before:

@@ -75,17 +75,16 @@ class Forecast:
         wander = sum(model.weight * model.wander for model in self._models) * level**2
         bend = sum(model.weight * model.bend for model in self._models) * level**2
         track.advance(tuned.AHEAD_STARTUPS * startup, wander=wander, bend=bend)
-        load = min(track.level, tuned.MOST_AHEAD * seen, max(level, self._average + self._reach))
-        doubt = min(math.sqrt(track.level_variance), tuned.MOST_DOUBT * load, self._reach)
+        load = min(track.level, tuned.MOST_AHEAD * seen, max(level, self._average + self._reach(tuned.AHEAD_DRIFTS)))
+        doubt = min(math.sqrt(track.level_variance), tuned.MOST_DOUBT * load, self._reach(tuned.DOUBT_DRIFTS))
         # At first every model is in the running. That is no reason to add to a fleet that was found, as at a restart.
         informed = self._seconds / max(self._seconds, tuned.INFORMED_STARTUPS * startup, 1)
         return Outlook(load, informed * doubt)
 
-    @property
-    def _reach(self) -> float:
+    def _reach(self, drifts: float) -> float:
         """How far a load that has moved like this one may go. Over minutes, an unlikely model alone would say far."""
         drift = abs(self._average - self._long_average)
-        return tuned.REACH_DEVIATIONS * math.sqrt(self._average) + tuned.REACH_DRIFTS * drift
+        return tuned.REACH_DEVIATIONS * math.sqrt(self._average) + drifts * drift
 
     def _begin(self, load: float) -> None:
         self._track = Track(level=load, level_variance=tuned.FIRST_DEVIATIONS**2 * (load + 1))

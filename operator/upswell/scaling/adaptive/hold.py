@@ -53,7 +53,7 @@ class Hold:
         return self._slots
 
     def sinks_to(self, slots: float) -> float | None:
-        """When, if the need stays as it is. A sudden fall puts that off while it is recent."""
+        """When, if the need stays as it is. A sudden fall or rise puts that off while it is recent."""
         if slots <= self._floor:
             return None
         faded = self._at + self._fading_seconds(self._slots, slots)

@@ -39,7 +39,7 @@ MOST_AHEAD = 1.2
 """but to at most this multiple of the load that has been seen."""
 REACH_DEVIATIONS = 1.5
 """Its rise above the mean load, and its doubt, are each at most so many deviations"""
-REACH_DRIFTS = 3
+AHEAD_DRIFTS, DOUBT_DRIFTS = 3, 6
 DRIFT_SECONDS = 300
 """plus so many times the way from the mean of this long to that of the last minute."""
 MOST_DOUBT = 0.5
