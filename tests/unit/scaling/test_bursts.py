@@ -38,6 +38,11 @@ def test_only_a_load_without_a_recent_or_a_recurring_burst_is_calm():
     assert after(with_bursts(1000)).calm == after(with_bursts(400, 700)).calm == 0
 
 
+def test_plateaus_that_come_back_are_less_calm_than_one():
+    once, twice = (after(np.where(np.isin(SECONDS // 200, high), 100, 20)).calm for high in ([4], [1, 4]))
+    assert (once, twice) == (1, tuned.RECURRING_CALM)
+
+
 def test_lateness_is_priced_higher_after_a_burst_and_higher_still_once_it_has_come_back():
     steady, once, twice = (after(with_bursts(*starts)).risk for starts in ((), (700,), (400, 700)))
     assert 1 < steady < 1.5 < once < twice / 1.5

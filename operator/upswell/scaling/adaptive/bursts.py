@@ -41,7 +41,8 @@ class Bursts:
     def calm(self) -> float:
         """1 if chance explains the highest load that is remembered, and 0 if that was surely a burst."""
         beyond = self._remembered_peak - self._sustained - tuned.PEAK_DEVIATIONS * math.sqrt(self._sustained)
-        return min(max(1 - beyond / math.sqrt(self._sustained + 1) / tuned.SURE_BURST_DEVIATIONS, 0), 1)
+        calm = min(max(1 - beyond / math.sqrt(self._sustained + 1) / tuned.SURE_BURST_DEVIATIONS, 0), 1)
+        return calm * (tuned.RECURRING_CALM if self._count > 1 else 1)
 
     @property
     def _remembered_peak(self) -> float:

@@ -154,6 +154,8 @@ PEAK_DEVIATIONS = 2.6
 """The highest of many chance peaks is about so far above the sustained load,"""
 SURE_BURST_DEVIATIONS = 2.3
 """and one that is so much higher still is none."""
+RECURRING_CALM = 0.5
+"""Long bursts pass for the sustained load, so once any have come back a load counts as at most this calm."""
 SCATTER_SECONDS = 600
 """How uneven the load is, is judged over about this long."""
 
