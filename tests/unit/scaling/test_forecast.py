@@ -20,14 +20,20 @@ def trace_of(loads, seed=1):
     return poisson_trace(loads / SERVICE_SECONDS, SERVICE_SECONDS, seed=seed)
 
 
+def fed(flows, target=1000):
+    demand, forecast, average = Demand(), Forecast(), 0
+    for flow in flows:
+        demand.observe(flow, ready=1, target=target)
+        average += (demand.offered - average) / min(demand.seconds, 60)
+        forecast.observe(demand, average=average)
+        yield demand, forecast
+
+
 def each_second(trace, *, counted=True):
     """The forecast, behind pods that leave nothing waiting."""
-    pool, demand, forecast = Pool(trace, slots=1000, startup=0, initial=1), Demand(), Forecast()
-    for now in SECONDS[:-5]:
-        second = pool.run_second(now)
-        demand.observe(Flow(running=second.running, arrived=second.arrived if counted else None), ready=1, target=1000)
-        forecast.observe(demand)
-        yield forecast
+    seconds = map(Pool(trace, slots=1000, startup=0, initial=1).run_second, SECONDS[:-5])
+    flows = (Flow(running=second.running, arrived=second.arrived if counted else None) for second in seconds)
+    return (forecast for _, forecast in fed(flows))
 
 
 def outlooks(trace, startup=60, **options):
@@ -90,10 +96,7 @@ def test_it_is_trusted_on_a_ramp_but_not_among_bursts():
 
 
 def after(flows):
-    demand, forecast = Demand(), Forecast()
-    for flow in flows:
-        demand.observe(flow, ready=1, target=1000)
-        forecast.observe(demand)
+    *_, (demand, forecast) = fed(flows)
     return demand, forecast.ahead(0, seen=math.inf)
 
 
@@ -113,11 +116,8 @@ amounts = st.sampled_from([0, 1e-9, 1, 40, 1e6, 1e30])
 @settings(derandomize=True, max_examples=40, deadline=None)
 @given(st.lists(st.tuples(amounts, st.none() | amounts, st.sampled_from([1, 7, 130])), min_size=1, max_size=8))
 def test_no_run_of_readings_breaks_the_arithmetic(stretches):
-    demand, forecast = Demand(), Forecast()
-    for running, finished, seconds in stretches:
-        for _ in range(seconds):
-            demand.observe(Flow(running=running, finished=finished), ready=1, target=4)
-            forecast.observe(demand)
-            load, doubt = forecast.ahead(1800, seen=running)
-            assert 0 <= 2 * doubt <= load < math.inf
-            assert 0 <= forecast.trust <= 1
+    flows = [Flow(running=running, finished=done) for running, done, seconds in stretches for _ in range(seconds)]
+    for flow, (_, forecast) in zip(flows, fed(flows, target=4), strict=True):
+        load, doubt = forecast.ahead(1800, seen=flow.running)
+        assert 0 <= 2 * doubt <= load < math.inf
+        assert 0 <= forecast.trust <= 1

@@ -35,18 +35,22 @@ class Bursts:
     def risk(self) -> float:
         """A factor on a plan's lateness. A few peaks decide that of a bursty load, so hindsight flatters the plan."""
         peaked = min((self._burst_peak + 1) / (self._average + 1), _HIGHEST_PEAK)
-        return math.sqrt(peaked) * (tuned.RECURRING_RISK if self._count > 1 else 1)
+        return math.sqrt(peaked) * (tuned.RECURRING_RISK if self._have_recurred else 1)
 
     @property
     def calm(self) -> float:
         """1 if chance explains the highest load that is remembered, and 0 if that was surely a burst."""
         beyond = self._remembered_peak - self._sustained - tuned.PEAK_DEVIATIONS * math.sqrt(self._sustained)
         calm = min(max(1 - beyond / math.sqrt(self._sustained + 1) / tuned.SURE_BURST_DEVIATIONS, 0), 1)
-        return calm * (tuned.RECURRING_CALM if self._count > 1 else 1)
+        return calm * (tuned.RECURRING_CALM if self._have_recurred else 1)
+
+    @property
+    def _have_recurred(self) -> bool:
+        return self._count > 1
 
     @property
     def _remembered_peak(self) -> float:
-        return self._burst_peak if self._count > 1 else self._peak
+        return self._burst_peak if self._have_recurred else self._peak
 
     def observe(self, demand: Demand, *, present: float, average: float) -> None:
         load, now, kept = demand.offered, demand.seconds, 1 - 1 / tuned.MEMORY_SECONDS

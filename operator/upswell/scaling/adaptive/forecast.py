@@ -57,9 +57,9 @@ class Forecast:
         """Near 1 for a load that moves smoothly, and near 0 for one that is mostly bursts."""
         return math.pow(1 - self._jumpiness, tuned.DISTRUST)
 
-    def observe(self, demand: Demand) -> None:
-        load, self._seconds = self._track.level + tuned.LEAST_LOAD, demand.seconds
-        self._average += (demand.offered - self._average) / min(demand.seconds, tuned.MEAN_SECONDS)
+    def observe(self, demand: Demand, *, average: float) -> None:
+        load = self._track.level + tuned.LEAST_LOAD
+        self._seconds, self._average = demand.seconds, average
         self._long_average += (demand.offered - self._long_average) / min(demand.seconds, tuned.DRIFT_SECONDS)
         reading = self._intake.observe(demand, load=load)
         if demand.seconds <= READ_EVERY or (demand.ever_finished < _FIRST_REQUESTS and demand.seconds < _FIRST_SECONDS):

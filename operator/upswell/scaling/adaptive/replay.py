@@ -41,7 +41,7 @@ class Replay:
         self._orders: deque[tuple[int, Floats]] = deque()
         self._averages = [0.0] * len(self._lengths)
         self._held = [0.0] * len(self._lengths)
-        self._elapsed = self._found = self._coming = self._chance_deviations = 0.0
+        self._elapsed = self._found = self._coming = self._chance_deviations = self._rise_before = 0.0
 
     @property
     def present(self) -> float:
@@ -69,6 +69,11 @@ class Replay:
 
     @property
     def rise(self) -> float:
+        """The lesser of two seconds' rises, since a load that pulses in step with the decisions rises at each."""
+        return min(self._rise_before, self._rise_now)
+
+    @property
+    def _rise_now(self) -> float:
         """How far the present load is over the recent one, in deviations."""
         return (self.present - self.recent) / math.sqrt(self.recent + 1)
 
@@ -102,6 +107,7 @@ class Replay:
         self.requests += demand.arrived
         self._coming = demand.coming
         self._chance_deviations = tuned.CHANCE_DEVIATIONS + tuned.UNSPENT_DEVIATIONS * (1 - spent)
+        self._rise_before = self._rise_now
         for index, seconds in enumerate(self._lengths):
             self._averages[index] += (offered - self._averages[index]) / min(second, seconds)
         if second % _PLAN_EVERY == 1:

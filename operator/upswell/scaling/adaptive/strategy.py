@@ -59,8 +59,6 @@ class Adaptive:
         self._backlog = Backlog()
         self._needed = 0
         self._fell_at = -math.inf
-        self._rise_before = 0.0
-        """A load that pulses in step with the decisions is rising at each of them, but not a second earlier."""
         self._hold = Hold()
         self._last: tuple[int, Flow] | None = None
         self._found: int | None = None
@@ -124,7 +122,7 @@ class Adaptive:
             startup=self._lead,
             unevenness=self._bursts.unevenness,
             fall=self._replay.fall,
-            rise=min(self._rise_before, self._replay.rise),
+            rise=self._replay.rise,
             now=now,
         )
         if step.replicas < (kept := min(current, pods_for(held, settings))):
@@ -147,11 +145,10 @@ class Adaptive:
         is_short = ready < self._needed
         self._capacity.observe(demand, ready=ready, target=target, goal=goal, startup=startup, is_short=is_short)
         pod_slots = self._capacity.pod_slots(target)
-        self._rise_before = self._replay.rise
         self._replay.advance(demand, ready=ready, pod_slots=pod_slots, startup=startup, spent=self._spent(goal))
         self._backlog.observe(demand, ready=ready, is_short=is_short, startup=self._startup)
         self._bursts.observe(demand, present=self._replay.present, average=self._replay.average)
-        self._forecast.observe(demand)
+        self._forecast.observe(demand, average=self._replay.average)
         if self._replay.fall > tuned.FALL_DEVIATIONS:
             self._fell_at = demand.seconds
 
