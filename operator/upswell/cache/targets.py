@@ -110,6 +110,7 @@ class Target:
         """As last read. None if the target does not exist."""
         self.written: int | None = None
         """The count that we wrote last, for as long as it stands."""
+        self.writes = 0
         self.contention = Contention()
         self._accessor = accessor_for(ref, part)
         self.lock = asyncio.Lock()
@@ -143,7 +144,10 @@ class Target:
     async def write(self, body: Json, replicas: int) -> None:
         """Only the ReplicaWriter calls this, with the lock held. It gives 409 unless `body` is still the latest."""
         path = self._path(await self._find_resource())
-        self.scale = self._accessor.read(await self._accessor.write(self._client, path, body, replicas))
+        try:
+            self.scale = self._accessor.read(await self._accessor.write(self._client, path, body, replicas))
+        finally:  # A write whose answer is lost may have taken effect.
+            self.writes += 1
         self.written = replicas
 
     async def read_whole(self) -> Json:
@@ -177,3 +181,8 @@ class Target:
 
     def _path(self, resource: Resource) -> str:
         return resource.path(self.namespace, self.ref.name, self._accessor.subresource)
+
+
+def is_observed(body: Json) -> bool:
+    """Whether the object's controller has acted on its latest spec."""
+    return bool(body.get("status", {}).get("observedGeneration", 0) >= body["metadata"]["generation"])

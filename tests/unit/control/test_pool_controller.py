@@ -75,13 +75,14 @@ class World:
         self.watches.put(AUTOSCALERS, body)
         self.autoscalers[name] = self.caches.autoscalers.observe(AUTOSCALERS, body)
 
-    def deploy(self, name, replicas, kind="Deployment", **pod_spec):
+    def deploy(self, name, replicas, kind="Deployment", lags=False, **pod_spec):
         resource = DEPLOYMENTS if kind == "Deployment" else STATEFUL_SETS
         generation = self.targets[name] = self.targets.get(name, 0) + 1
         metadata = {"namespace": "default", "name": name, "uid": name, "generation": generation}
         spec = {"template": objects.pod(name, {GPU: "1"}, labels={"app": name}, **pod_spec)}
         spec |= {"podManagementPolicy": "OrderedReady"} if kind == "StatefulSet" else {}
-        self.objects[resource.path("default", name)] = {"spec": spec}
+        status = {"observedGeneration": generation - lags}
+        self.objects[resource.path("default", name)] = {"metadata": metadata, "spec": spec, "status": status}
         scale = {"metadata": metadata, "spec": {"replicas": replicas}, "status": {"selector": f"app={name}"}}
         self.objects[resource.path("default", name, "scale")] = scale
         self.watches.put(resource, {"metadata": metadata})
@@ -326,3 +327,18 @@ async def test_a_yield_stands_once_the_lower_count_has_been_written():
     assert await world.divide(after=0.1) == {"a": 1, "b": 1}
     assert (world.grant("a").granted, world.grant("b").granted) == (1, 2)
     assert world.events == [("a", "Yielded"), ("b", "RoomMade")]
+
+
+async def test_the_room_of_a_lowered_count_stays_taken_until_its_controller_has_caught_up():
+    world = World(20, limit=3)
+    world.member("a", 2, wanted=3)
+    world.member("b", 0, wanted=0)
+    assert await world.divide() == {"a": 3, "b": 0}
+    world.deploy("a", 3, lags=True)
+    await world.divide()
+    world.deploy("a", 2, lags=True)
+    world.demands["a"], world.views["b"] = Demand(2, 2, 0, 2, chooses_pods=True), WAITING
+    for _ in range(5):
+        assert await world.divide(after=10) == {"a": 2, "b": 0}
+    world.deploy("a", 2)
+    assert await world.divide(after=3) == {"a": 2, "b": 1}

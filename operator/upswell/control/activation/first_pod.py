@@ -5,6 +5,7 @@ import hashlib
 from dataclasses import dataclass
 
 from upswell.api.autoscaler import API_VERSION, KIND
+from upswell.cache.targets import is_observed
 from upswell.kube.client import Json, KubeClient
 from upswell.kube.informer import Identity
 from upswell.kube.resources import DEPLOYMENTS, REPLICA_SETS
@@ -38,10 +39,6 @@ class Rollout:
         if deployment["spec"].get("strategy", {}).get("type") == "Recreate":
             return "the Recreate strategy forbids the second pod that a hand-over briefly makes"
         return None
-
-
-def is_observed(body: Json) -> bool:
-    return bool(body.get("status", {}).get("observedGeneration", 0) >= body["metadata"]["generation"])
 
 
 async def read_rollout(client: KubeClient, namespace: str, name: str, selector: str) -> Rollout:

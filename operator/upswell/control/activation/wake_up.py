@@ -11,7 +11,7 @@ from upswell.activation.wake import Action, Phase
 from upswell.api.activation import Activation, Placement
 from upswell.cache.autoscalers import Autoscaler
 from upswell.cache.caches import Caches
-from upswell.cache.targets import Target
+from upswell.cache.targets import Target, is_observed
 from upswell.control.activation import first_pod
 from upswell.control.activation.route import Route
 from upswell.control.activation.timeline import WakeTimeline
@@ -288,7 +288,7 @@ class WakeUp:
         if replicas == 0 or pod.lifecycle.finished:
             raise _FailedError("the first pod is no longer wanted")
         # Any sooner, and the ReplicaSet could still believe that it has no room for the pod.
-        if replica_set["spec"]["replicas"] < replicas or not first_pod.is_observed(replica_set):
+        if replica_set["spec"]["replicas"] < replicas or not is_observed(replica_set):
             return False
         self._own_cost = replica_set["spec"]["template"]["metadata"].get("annotations", {}).get(DELETION_COST)
         patch = first_pod.new_owner(pod, replica_set)

@@ -103,7 +103,8 @@ class PoolController:
             self._divided_at = now
             return
         problems = {pool: self._problem(pool, pools) for pool in pools}
-        members = self._find_members([(it, it.parsed.spec) for it in pools if it.parsed.spec and not problems[it]])
+        sound = [(it, it.parsed.spec) for it in pools if it.parsed.spec and not problems[it]]
+        members = self._find_members(sound, now)
         is_current = self._placer.synced and self._caches.pod_watch.synced and self._pools.synced
         for pool in pools:
             division = self.divisions[pool] = self.divisions.get(pool) or self._new_division(pool)
@@ -154,7 +155,7 @@ class PoolController:
                 return Condition(False, "Overlap", overlap_problem(other.identity.name, spec.resource, namespace))
         return None
 
-    def _find_members(self, pools: Sequence[tuple[Pool, PoolSpec]]) -> dict[Pool, list[TrackedMember]]:
+    def _find_members(self, pools: Sequence[tuple[Pool, PoolSpec]], now: float) -> dict[Pool, list[TrackedMember]]:
         """An autoscaler that could be in several pools is in the oldest."""
         before, self._members, targets = self._members, {}, dict[Autoscaler, Target]()
         found: dict[Pool, list[TrackedMember]] = {pool: [] for pool, _ in pools}
@@ -180,7 +181,7 @@ class PoolController:
                     home := next((it for it, spec in by_namespace[namespace] if shape.belongs_to(spec)), None)
                 ):
                     member = before.get((home, autoscaler)) or TrackedMember(autoscaler, target, shape)
-                    member.follow(target, shape)
+                    member.follow(target, shape, has_caught_up=self._templates.has_caught_up(target), now=now)
                     found[home].append(self._members.setdefault((home, autoscaler), member))
                     continue
             self._pools.set_grant(autoscaler, None)

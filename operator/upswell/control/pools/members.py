@@ -21,6 +21,8 @@ _PAUSE_SECONDS = 10.0
 _STUCK_SECONDS, _STUCK_FOR_SECONDS = 30.0, 300.0
 _DELETION_SECONDS = 2.0
 """A pod whose place has been taken out of the replicas is deleted within this time."""
+_REPLICA_SET_SECONDS = 2.0
+"""A Deployment's controller only passes a count on to a ReplicaSet, whose own controller needs a moment more."""
 _SURGE_SECONDS = 10.0
 """Pods beyond the replicas that are still there after this long are not about to stop."""
 
@@ -54,6 +56,9 @@ class TrackedMember:
     _given_at: dict[str, float] = field(default_factory=dict)
     _last_replicas: int = 0
     _last_allowed: int = 0
+    _ordered: int = 0
+    """The highest count for which its controller could still create pods."""
+    _lagged_at: float = -math.inf
     _startup: float = 0
     _waiting: tuple[float, float] | None = None
     """Since when it has wanted its next pod, and when it last did."""
@@ -62,10 +67,11 @@ class TrackedMember:
     _surge_since: float | None = None
     _surplus_since: float | None = None
 
-    def follow(self, target: Target, shape: PodShape) -> None:
+    def follow(self, target: Target, shape: PodShape, *, has_caught_up: bool, now: float) -> None:
         if shape is not self.shape and shape != self.shape:  # What kept its pod from its room may have been mended.
             self._stuck_until = -math.inf
         self.target, self.shape = target, shape
+        self._lagged_at = self._lagged_at if has_caught_up else now
 
     @property
     def replicas(self) -> int:
@@ -102,7 +108,8 @@ class TrackedMember:
         if self.shape.is_ordered:  # Room that was made for a later pod would stand empty.
             needed = min(needed, len(pods) + (not self._awaits_own_pod))
         unbound = sum(pod.lifecycle.node is None and pod.uid not in here for pod in workload.pods)
-        pending = max(unbound, max(replicas, self._last_allowed) - len(pods))
+        ordered = self._still_ordered(workload, now) - self.elsewhere
+        pending = max(unbound, max(replicas, self._last_allowed, ordered) - len(pods))
         priority = caches.pools.priority(self.shape.priority_class)
         if is_stuck := now < self._stuck_until or priority is None:
             replicas = max(replicas, len(pods) + 1)  # It may still try for room that is free.
@@ -137,6 +144,12 @@ class TrackedMember:
         self._unused_since = (self._unused_since or now) if has_unused_room and not self._awaits_own_pod else None
         if self._unused_since and now - self._unused_since > _STUCK_SECONDS:
             self._unused_since, self._stuck_until = None, now + _STUCK_FOR_SECONDS
+
+    def _still_ordered(self, workload: Workload, now: float) -> int:
+        """A controller that lags acts on each count in turn, even on one that we have lowered again since."""
+        earlier = self._ordered if now - self._lagged_at < _REPLICA_SET_SECONDS else 0
+        self._ordered = max(earlier, self.replicas if len(workload.pods) < self.replicas else 0)
+        return self._ordered
 
     @property
     def _awaits_own_pod(self) -> bool:

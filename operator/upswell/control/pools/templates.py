@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from upswell.api.capacity_pool import PoolSpec
 from upswell.cache.caches import Caches
-from upswell.cache.targets import Target
+from upswell.cache.targets import Target, is_observed
 from upswell.kube.client import ApiError, Json, KubeClient, KubeError
 from upswell.kube.discovery import NotScalableError
 from upswell.kube.resources import PODS
@@ -74,6 +74,8 @@ class _Reading(NamedTuple):
     """Until then, the lack of a shape does not show that it is no member."""
     refused_since: float | None = None
     retry_at: float = math.inf
+    is_observed: bool = False
+    """The target's controller had acted on this version."""
 
 
 class Templates:
@@ -94,6 +96,11 @@ class Templates:
         reading = self._known.get(target)
         return reading is None or (reading.shape is None and time.monotonic() < reading.unknown_until)
 
+    def has_caught_up(self, target: Target) -> bool:
+        """Whether the target's controller has acted on the latest count. Only the kinds with templates show that."""
+        reading = self._known.get(target)
+        return reading is not None and reading.is_observed and reading.version == self._version(target)
+
     async def refresh(self, targets: Collection[Target]) -> None:
         self._known = {target: self._known[target] for target in targets if target in self._known}
         due = filter(self._is_due, targets)
@@ -110,7 +117,7 @@ class Templates:
 
     def _version(self, target: Target) -> object:
         if target.scale is None or target.ref.identity[:2] in _HAVE_TEMPLATES:
-            return target.scale and (target.scale.uid, target.version)
+            return target.scale and (target.scale.uid, target.version, target.writes)
         return min((pod.name for pod in target.workload(self._caches.pods).pods), default="")
 
     async def _read(self, target: Target) -> None:
@@ -121,7 +128,9 @@ class Templates:
             if target.scale is None:  # It may be created at any moment, and must not then grow unasked.
                 reading = _Reading(version, None, unknown_until=math.inf)
             else:
-                reading = _Reading(version, await self._shape(target, version) or before.shape)
+                shape, has_caught_up = await self._shape(target, version)
+                retry_at = math.inf if has_caught_up else time.monotonic()
+                reading = _Reading(version, shape or before.shape, retry_at=retry_at, is_observed=has_caught_up)
         except KubeError as error:
             now = time.monotonic()
             if _is_refusal(error):
@@ -134,15 +143,16 @@ class Templates:
         if reading.shape != before.shape or was_unknown != self.is_unknown(target):
             self._caches.pools.changed.set()
 
-    async def _shape(self, target: Target, version: object) -> PodShape | None:
+    async def _shape(self, target: Target, version: object) -> tuple[PodShape | None, bool]:
+        """With whether its controller has caught up."""
         if target.ref.identity[:2] in _HAVE_TEMPLATES:
-            spec = (await target.read_whole())["spec"]
+            spec = (body := await target.read_whole())["spec"]
             is_ordered = spec.get("podManagementPolicy") == "OrderedReady"
-            return PodShape.of(target.namespace, spec["template"], is_ordered=is_ordered)
+            return PodShape.of(target.namespace, spec["template"], is_ordered=is_ordered), is_observed(body)
         if not (isinstance(version, str) and version):
-            return None
+            return None, True
         pod = await self._client.get(PODS.path(target.namespace, version), timeout=3)
-        return PodShape.of(target.namespace, pod | {"spec": pod["spec"] | {"nodeName": None}})
+        return PodShape.of(target.namespace, pod | {"spec": pod["spec"] | {"nodeName": None}}), True
 
 
 def _is_refusal(error: KubeError) -> bool:
