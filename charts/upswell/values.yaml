@@ -9,12 +9,15 @@ image:
 # For a private registry, for example [{name: registry-login}].
 imagePullSecrets: []
 
-# One replica leads. The others stand by, and take over when it stops.
+# The replicas share the autoscalers evenly, and take over from one that stops. Allow one for each 1,000 autoscalers,
+# and one to spare.
 replicas: 2
+# Into how many parts the autoscalers are divided. Keep it at four or more for each replica, and at most 256.
+shards: 64
 
 # The namespaces whose PodAutoscalers this release serves. Empty means all of them.
 # With a list, the release may write only there, and the namespaces must exist.
-# Several releases can divide a cluster. Where their lists overlap, the older release acts.
+# Where the lists of several releases overlap, the older release acts.
 watchNamespaces: []
 
 placement:

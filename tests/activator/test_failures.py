@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from support.cluster import eventually
 from support.proxying.rig import soon
 from upswell.link.messages import SERVER_NAME
 from upswell.sandbox.credentials import self_signed
@@ -36,7 +37,11 @@ async def test_without_a_leader_it_serves_and_holds_and_the_next_leader_hears_of
     rig.leader.settle()
     await asleep.change(pods=[pod.pod()])
     assert await held.status() == 200
-    assert (await (await connect(gone)).send().reply())[1]["connection"] == "close"
+
+    async def is_retired():
+        return (await (await connect(gone)).send().reply())[1]["connection"] == "close"
+
+    await eventually(is_retired, interval=0.25)
     assert "connection" not in (await (await connect(warm)).send().reply())[1]
 
 

@@ -106,7 +106,7 @@ class PagePods:
             await watch.run()
 
     async def _live(self, metadata):
-        namespace, name, app = metadata["namespace"], metadata["name"], metadata["labels"]["app"]
+        namespace, name, app = metadata["namespace"], metadata["name"], metadata.get("labels", {}).get("app")
 
         def answer(*, zipped):
             self.scrapes[name] += 1

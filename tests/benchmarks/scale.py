@@ -1,4 +1,4 @@
-"""What the real operator needs to read 2,000 pods every second for 1,000 PodAutoscalers."""
+"""What the real operator needs for 1,500 PodAutoscalers of two pods under a moving load, as one replica and as three."""
 
 import argparse
 import asyncio
@@ -8,6 +8,7 @@ import random
 import re
 import signal
 import statistics
+import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -20,18 +21,20 @@ import uvloop
 
 from benchmarks import heavy_tenant
 from benchmarks.page_pods import METRIC, NAMESPACE, cluster_of_page_pods
+from benchmarks.scale_load import MovingLoad
+from benchmarks.scale_replicas import Installation
+from faults.rig import enter_private_network
 from support.cluster import eventually
 from support.placement.api import listed
 from support.specs import autoscaler, pod_source
-from upswell.kube.resources import AUTOSCALERS, DEPLOYMENTS, EVENTS, LEASES
-from upswell.sandbox.operator_process import run_operator
+from upswell.kube.resources import AUTOSCALERS, DEPLOYMENTS, EVENTS, LEASES, SERVICES
+from upswell.sandbox.programs import fetch
 from upswell.sources.exposition import find_lines
 
 PODS_EACH = 2
 TARGETS = {"KPA": 10, "Adaptive": 14}
 """Adaptive's is a pod's slots, and includes the headroom."""
-STEADY_LOAD = 6, 9
-"""Each reading is drawn from this range, which always calls for two pods."""
+STEADY_SECONDS = 30
 PROMETHEUS_SECONDS = 15
 WRITES = ("POST", "PUT", "PATCH", "APPLY", "DELETE", "DELETECOLLECTION")
 SURGES = 20
@@ -62,8 +65,8 @@ class Bench:
     def __init__(self, sandbox, kube, pods, operator):
         self.sandbox, self.kube, self.pods, self.operator = sandbox, kube, pods, operator
         self.process = psutil.Process(operator.pid)
-        self.surging = set()
-        pods.load = lambda app: random.randint(*STEADY_LOAD) * (10 if app in self.surging else 1)
+        self.surging, self.load = set(), MovingLoad(kube)
+        pods.load = lambda app: self.load.reading(app) * (10 if app in self.surging else 1)
 
     async def deploy(self, names):
         await asyncio.gather(
@@ -79,8 +82,16 @@ class Bench:
 
     async def autoscale(self, names, strategy):
         source = pod_source(METRIC, TARGETS[strategy], port=self.pods.port)
-        bodies = (autoscaler(source, name=name, maxReplicas=4, scalingStrategy=strategy) for name in names)
-        await asyncio.gather(*(self.kube.create(AUTOSCALERS.path(NAMESPACE), body) for body in bodies))
+
+        async def create(name):
+            spec = {"maxReplicas": 4, "scalingStrategy": strategy}
+            if name.endswith("0"):
+                service = {"metadata": {"name": name}, "spec": {"ports": [{"port": 80, "targetPort": self.pods.port}]}}
+                await self.kube.create(SERVICES.path(NAMESPACE), service)
+                spec |= {"minReplicas": 0, "activation": {"service": name, "idleAfter": "1h"}}
+            await self.kube.create(AUTOSCALERS.path(NAMESPACE), autoscaler(source, name=name, **spec))
+
+        await asyncio.gather(*map(create, names))
 
     async def settle(self, count):
         """A new KPA over several pods starts in panic, and writes its status when that ends."""
@@ -152,10 +163,18 @@ class Bench:
             "rss_mb": round(rss / 1e6),
             "p99_decision_delay_s": min(bound for bound, count in delays.items() if count >= 0.99 * decisions),
             "missed_sample_fraction": round(max(0, 1 - samples / elapsed / len(names)), 4),
-            "steady_writes_per_s": round((after.writes - before.writes).total() / elapsed, 2),
+            "writes_per_s": round((after.writes - before.writes).total() / elapsed, 2),
         }
         print(f"{len(names)} autoscalers: {figures}; writes: {dict(after.writes - before.writes)}", flush=True)
         return figures
+
+    async def under_a_moving_load(self, names, seconds):
+        """The moves of the first `seconds` are followed until status shows them, and the load moves on meanwhile."""
+        async with self.load.moving(names):
+            figures = await self.measure(names, seconds)
+            ages = await self.load.status_ages()
+        print(f"Status showed {len(ages)} moves after a median of {statistics.median(ages):.0f} s")
+        return figures | {"status_age_s": round(max(ages))}
 
     async def throttle(self, cores):
         """As a container's CPU limit does: the process runs for part of each period, and stands still for the rest."""
@@ -192,7 +211,7 @@ class Bench:
     async def longest_lease_gap(self, seconds):
         renewals, until = set(), time.monotonic() + seconds
         while time.monotonic() < until:
-            lease = await self.kube.get(LEASES.path(NAMESPACE, "upswell"))
+            lease = await self.kube.get(LEASES.path(NAMESPACE, "upswell-replica-0"))
             renewals.add(datetime.fromisoformat(lease["spec"]["renewTime"]).timestamp())
             await asyncio.sleep(0.5)
         return max(later - earlier for earlier, later in itertools.pairwise([*sorted(renewals), time.time()]))
@@ -222,10 +241,11 @@ class Bench:
         }
 
 
-async def run(count, seconds, strategy):
+async def run(count, seconds, strategy, folder):
     names = [f"model-{number}" for number in range(count)]
     few, rest = names[: count // 10], names[count // 10 :]
-    async with cluster_of_page_pods() as (sandbox, kube, pods), run_operator(sandbox.kubeconfig) as operator:
+    async with cluster_of_page_pods() as (sandbox, kube, pods), Installation(sandbox, kube, folder) as installation:
+        operator = installation.operators[0]
         bench = Bench(sandbox, kube, pods, operator)
         await bench.deploy(few)
         await bench.autoscale(few, strategy)
@@ -235,7 +255,11 @@ async def run(count, seconds, strategy):
         await bench.autoscale(rest, strategy)
         await bench.settle(count)
         await bench.await_last_event()
-        figures = await bench.measure(names, seconds)
+        steady = await bench.measure(names, min(seconds, STEADY_SECONDS))
+        figures = await bench.under_a_moving_load(names, seconds) | {"steady_writes_per_s": steady["writes_per_s"]}
+        async with bench.load.moving(names):
+            figures |= await installation.as_three_replicas(count, seconds // 2, figures["cpu_cores"])
+        print(figures, flush=True)
         await bench.overload(names, figures["cpu_cores"] / 2)
         await asyncio.sleep(5)
         surging = random.sample(names, 2 * SURGES)
@@ -246,18 +270,21 @@ async def run(count, seconds, strategy):
         figures |= await bench.beside_a_heavy_tenant(surging[SURGES:])
         print(*[line for line in operator.log.splitlines() if " WARNING " in line][:20], sep="\n")
         assert "Traceback" not in operator.log, operator.log
-    return figures | {"growth": round(figures["cpu_cores"] / count / (small["cpu_cores"] / len(few)), 2)}
+    return figures | {"growth": round(steady["cpu_cores"] / count / (small["cpu_cores"] / len(few)), 2)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--autoscalers", type=int, default=1000, help="growth compares these with a tenth of them")
+    parser.add_argument("--autoscalers", type=int, default=1500, help="growth compares these with a tenth of them")
     parser.add_argument("--seconds", type=int, default=60, help="how long to measure")
     parser.add_argument("--strategy", choices=TARGETS, default="KPA")
     options = parser.parse_args()
-    if options.autoscalers < 2 * SURGES or options.seconds < 1:
-        parser.error(f"it takes at least {2 * SURGES} autoscalers and 1 second")
-    print(json.dumps(uvloop.run(run(options.autoscalers, options.seconds, options.strategy))))
+    if options.autoscalers < 2 * SURGES or options.seconds < 2:
+        parser.error(f"it takes at least {2 * SURGES} autoscalers and 2 seconds")
+    asyncio.run(fetch())  # While there is still a way out.
+    enter_private_network()
+    with tempfile.TemporaryDirectory() as folder:
+        print(json.dumps(uvloop.run(run(options.autoscalers, options.seconds, options.strategy, Path(folder)))))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,35 @@ tests:
       - eval_time: 8m
         expr: count by () (ALERTS{alertname="UpswellNoLeader", alertstate="firing"})
         exp_samples: [{labels: '{}', value: 1}]
+  - name: UpswellShardsUnowned
+    interval: 1m
+    input_series:
+      - {series: 'upswell_shards{job="upswell/upswell", pod="a"}', values: 64x14}
+      - {series: 'upswell_owned_shards{job="upswell/upswell", pod="a"}', values: 32x14}
+      - {series: 'upswell_owned_shards{job="upswell/upswell", pod="b"}', values: 32x4 0x9}
+    promql_expr_test:
+      - {eval_time: 5m, expr: 'ALERTS{alertname="UpswellShardsUnowned", alertstate="firing"}', exp_samples: []}
+      - eval_time: 8m
+        expr: count by () (ALERTS{alertname="UpswellShardsUnowned", alertstate="firing"})
+        exp_samples: [{labels: '{}', value: 1}]
+  - name: UpswellShardsRefused
+    interval: 1m
+    input_series:
+      - {series: 'upswell_shards_refused{job="upswell/upswell", pod="a"}', values: 1x2 0x12}
+      - {series: 'upswell_shards_refused{job="upswell/upswell", pod="b"}', values: 1x14}
+    promql_expr_test:
+      - eval_time: 12m
+        expr: count by (pod) (ALERTS{alertname="UpswellShardsRefused", alertstate="firing"})
+        exp_samples: [{labels: '{pod="b"}', value: 1}]
+  - name: UpswellNeedsReplica
+    interval: 1m
+    input_series:
+      - {series: 'process_cpu_seconds_total{job="upswell/upswell", pod="a"}', values: 0+30x25}
+      - {series: 'process_cpu_seconds_total{job="upswell/upswell", pod="b"}', values: 0+50x25}
+    promql_expr_test:
+      - eval_time: 22m
+        expr: count by (pod) (ALERTS{alertname="UpswellNeedsReplica", alertstate="firing"})
+        exp_samples: [{labels: '{pod="b"}', value: 1}]
   - name: UpswellWatchStale
     interval: 1m
     input_series:

@@ -8,12 +8,14 @@ WRITE_VERBS = {"create", "update", "patch", "delete", "deletecollection"}
 POD_NAME = "authentication.kubernetes.io/pod-name"
 CREDENTIAL = "authentication.kubernetes.io/credential-id"
 SERVICE_ACCOUNTS = ["system:serviceaccounts"]
+LEASES = {"group": "coordination.k8s.io", "resources": ["leases"]}
 POLICY = {
     "apiVersion": "audit.k8s.io/v1",
     "kind": "Policy",
     "omitStages": ["RequestReceived"],
     "rules": [
         {"level": "Request", "userGroups": SERVICE_ACCOUNTS, "verbs": ["update"]},
+        {"level": "Request", "userGroups": SERVICE_ACCOUNTS, "verbs": ["create"], "resources": [LEASES]},
         {"level": "Metadata", "userGroups": SERVICE_ACCOUNTS},
     ],
 }
@@ -31,6 +33,7 @@ class Call:
     unauthorized: bool
     body: dict
     account: str = ""
+    name: str = ""
 
 
 class Audit:
@@ -79,4 +82,5 @@ def _call(event):
         unauthorized=event.get("annotations", {}).get("authorization.k8s.io/decision") == "forbid",
         body=event.get("requestObject", {}),
         account=event["user"]["username"].rpartition(":")[2],
+        name=about.get("name", ""),
     )

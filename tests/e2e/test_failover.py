@@ -1,8 +1,10 @@
-"""Changes of leader, while a workload stays under a load that only ever rises."""
+"""Changes of a workload's owner among the replicas, while a workload stays under a load that only ever rises."""
 
 import contextlib
+import itertools
 import shutil
 import time
+from collections import Counter
 
 import yaml
 
@@ -11,7 +13,8 @@ from e2e.workloads import WINDOW_SECONDS, Chat
 from support.cluster import CRDS, eventually
 from support.helm import CHART
 from support.side_by_side import side_by_side
-from upswell.kube import lease
+from upswell.control.sharding import membership
+from upswell.control.sharding.keys import hashed
 from upswell.kube.resources import AUTOSCALERS, DEPLOYMENTS, PODS
 
 
@@ -30,13 +33,29 @@ async def under_load(cluster, kube, audit, namespace):
     assert not chat.load.failures
 
 
+async def owner_of(release, audit, chat):
+    """The pod that holds the workload's shard, once the replicas have their shares."""
+    await release.leader()
+    name = f"{release.name}-shard-{hashed(f'{chat.namespace}/chat', 64)}"
+
+    def holder():
+        claims = {
+            it.name: it.body["spec"].get("holderIdentity", "")
+            for it in audit.writes(0)
+            if it.name.startswith(f"{release.name}-shard-") and it.status < 300
+        }
+        return sorted(Counter(claims.values()).values()) == [32, 32] and claims[name].partition("_")[0]
+
+    return await eventually(holder, 60)
+
+
 async def next_scaling(audit, chat, since):
     return (await eventually(lambda: audit.scalings(chat.namespace, since), 60))[0]
 
 
 async def test_after_a_clean_stop_another_acts_before_the_lease_runs_out(cluster, kube, audit, release, namespace):
     async with under_load(cluster, kube, audit, namespace) as chat:
-        leader = await release.leader()
+        leader = await owner_of(release, audit, chat)
         process = await release.process(leader)
 
         stopped_at = time.time()
@@ -50,14 +69,14 @@ async def test_after_a_clean_stop_another_acts_before_the_lease_runs_out(cluster
 
         print(f"fail-over after a clean stop: {scaling.time - stopped_at:.2f} s")
         assert scaling.pod != leader
-        assert scaling.time - stopped_at < lease.TERM  # The successor did not wait for the Lease to run out.
+        assert scaling.time - stopped_at < membership.TERM  # The successor did not wait for the Lease to run out.
 
 
 @side_by_side
-async def test_a_frozen_leader_starts_no_write_when_it_resumes(cluster, kube, audit, owner):
+async def test_a_frozen_owner_writes_nothing_before_it_has_joined_again(cluster, kube, audit, owner):
     release, namespace = owner
     async with under_load(cluster, kube, audit, namespace) as chat:
-        frozen = await release.leader()
+        frozen = await owner_of(release, audit, chat)
         process = await release.process(frozen)
 
         frozen_at = time.time()
@@ -68,15 +87,17 @@ async def test_a_frozen_leader_starts_no_write_when_it_resumes(cluster, kube, au
         finally:
             resumed_at = time.time()
             process.resume()
-        # Something that it would act on, if it still thought that it led.
+        await release.until_logged(frozen, "it joins them again")
         await chat.ask_for_another_pod()
         await next_scaling(audit, chat, resumed_at)
-        await release.until_logged(frozen, "no longer the leader")
 
         print(f"fail-over after a freeze: {take_over.time - frozen_at:.2f} s")
         assert take_over.pod != frozen
-    assert [call for call in audit.calls(resumed_at) if call.pod == frozen], "it did not resume"
-    assert [call for call in audit.writes(resumed_at) if call.pod == frozen] == []
+    writes = [call for call in audit.writes(resumed_at) if call.pod == frozen]
+    assert {
+        call.resource
+        for call in itertools.takewhile(lambda call: "-replica-" not in call.name or call.status > 299, writes)
+    } <= {"leases"}
 
 
 @side_by_side
@@ -108,11 +129,11 @@ async def test_an_upgrade_renews_the_pods_and_the_crd_and_changes_no_count(
 
 
 @side_by_side
-async def test_after_a_kill_another_takes_the_lease_and_acts(cluster, kube, audit, owner):
+async def test_after_a_kill_another_takes_its_shards_and_acts(cluster, kube, audit, owner):
     """It comes last, when the other releases no longer take the CPU to start."""
     release, namespace = owner
     async with under_load(cluster, kube, audit, namespace) as chat:
-        holder, process = await release.holder(), await release.process(await release.leader())
+        process = await release.process(await owner_of(release, audit, chat))
 
         killed_at = time.time()
         process.kill()
@@ -120,4 +141,9 @@ async def test_after_a_kill_another_takes_the_lease_and_acts(cluster, kube, audi
         scaling = await next_scaling(audit, chat, killed_at)
 
         print(f"fail-over after a kill: {scaling.time - killed_at:.2f} s")
-        assert await release.holder() != holder
+        await eventually(
+            lambda: any(
+                "-shard-" in call.name and call.namespace == NAMESPACE and call.pod == scaling.pod
+                for call in audit.writes(killed_at)
+            )
+        )

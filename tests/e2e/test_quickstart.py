@@ -73,7 +73,7 @@ async def test_containers_multiply_under_load_and_go_away_again(cluster, kube, h
     story = (await kubectl(cluster, *shlex.split(notes_command), check=True)).stdout
     assert all(map(LOG_LINE.fullmatch, story.splitlines())), story
     assert "leading as" in story
-    assert "standing by" in story
+    assert "taking part" in story
     changes = re.findall(rf"{namespace}/chat scaled \d+ -> (\d+): .*num_requests_running", story)
     assert list(map(int, changes)) == [call.body["spec"]["replicas"] for call in audit.scalings(namespace)]
     assert len(story.splitlines()) < len(changes) + 10

@@ -13,6 +13,7 @@ FULL_CPU = "500m"
 """What the pods of the target with standby request."""
 _QUESTIONS = {"selfsubjectaccessreviews", "tokenreviews"}
 """They are sent as writes, and change nothing."""
+_OF_THE_LEADER = {"pods/binding", "pods/status", "pods/eviction"}
 
 
 @dataclass(frozen=True)
@@ -74,13 +75,38 @@ def counts(scalings, promises):
 
 
 def writers(writes):
-    """Every write, even a refused one, must come from the last process to have written the Lease."""
-    leader = None
+    """Every write, even a refused one, must come from a replica whose own Lease stands.
+
+    A binding must come from the leader. For any other object there must be one shard whose holder sent all of its
+    writes. Which shard that is, is left open, so that this rests on nothing of the operator's but its Leases.
+    """
+    holders, credentials, possible = {}, {}, {}
     for call in sorted(writes, key=lambda call: call.time):
-        if call.resource == "leases":
-            leader = call.credential if 200 <= call.status < 300 else leader
-        elif call.credential != leader and call.resource not in _QUESTIONS:
-            yield f"{call.credential} sent {call.verb} {call.resource} at {call.time:.3f}, while {leader} led"
+        if call.resource == "leases" and 200 <= call.status < 300:
+            holders[call.name] = holder = call.body["spec"].get("holderIdentity")
+            if holder and "-replica-" in call.name:
+                credentials[holder] = call.credential
+        if call.resource in ("leases", *_QUESTIONS):
+            continue
+        living = {holder for name, holder in holders.items() if "-replica-" in name}
+        own = {
+            name for name, holder in holders.items() if holder in living and credentials.get(holder) == call.credential
+        }
+        sent = f"{call.credential} sent {call.verb} {call.resource} {call.name} at {call.time:.3f}"
+        if not own:
+            yield f"{sent}, without a Lease"
+        elif call.resource in _OF_THE_LEADER:
+            if "upswell" not in own:
+                yield f"{sent}, while {credentials.get(holders['upswell'])} led"
+        elif call.resource != "events" and call.verb != "delete":  # Leftovers belong to no target's shard.
+            key, shards = (
+                (call.namespace, call.resource.partition("/")[0], call.name),
+                {it for it in own if "-shard-" in it},
+            )
+            possible[key] = possible.get(key, shards) & shards
+            if not possible[key]:
+                del possible[key]
+                yield f"{sent}, without the shard of its earlier writes"
 
 
 def room(pods, gpus_per_node):

@@ -1,6 +1,7 @@
 """The faults. Each returns when it has ended, with a check that it struck: one that missed is not counted."""
 
 import asyncio
+import contextlib
 import json
 import random
 import signal
@@ -25,6 +26,8 @@ class Scene:
     rig: Rig
     tenant: Tenant
     leader: Replica
+    others: list
+    """The replicas that may be struck besides. A fault takes its own out of the list."""
     dice: random.Random
     seconds: float
     """How long the fault lasts, if it is one that lasts."""
@@ -119,29 +122,63 @@ async def _spoil_calls(scene, answer):
 
 async def kill_leader(scene):
     await asyncio.sleep(scene.dice.uniform(0, scene.seconds / 4))
-    scene.leader.killed = True
-    await scene.leader.process.stop()
+    await scene.leader.kill()
+    return lambda: True
+
+
+async def kill_replica(scene):
+    return await _end_one(scene, Replica.kill)
+
+
+async def stop_replica(scene):
+    """It hands its shards over, as in a rolling upgrade. One time in three it is the leader."""
+    return await _end_one(scene, Replica.leave)
+
+
+async def _end_one(scene, end):
+    victim = next((it for it in scene.others if it is not scene.rig.veteran), None)
+    if victim:
+        scene.others.remove(victim)
+        await asyncio.sleep(scene.dice.uniform(0, scene.seconds / 4))
+        await end(victim)
+    return lambda: victim
+
+
+async def add_replica(scene):
+    """The round ends once it has its share, or after a while if another fault keeps it from that."""
+    newcomer = await scene.rig.join()
+    with contextlib.suppress(AssertionError):
+        await eventually(newcomer.shards, 10, interval=0.5)
+    return lambda: True
+
+
+async def freeze_replica(scene):
+    await _freeze(scene.others.pop(), asyncio.sleep(scene.seconds))
     return lambda: True
 
 
 async def freeze_leader(scene):
     """It wakes within its term, after it, or under a new leader."""
-    await _freeze(scene, asyncio.sleep(scene.seconds))
+    await _freeze(scene.leader, asyncio.sleep(scene.seconds))
     return lambda: True
 
 
 async def freeze_leader_until_replaced(scene):
-    (other,) = (replica for replica in scene.rig.living if replica is not scene.leader)
-    await _freeze(scene, eventually(other.leads, PATIENCE, interval=0.5))
+    async def another_leads():
+        return any([await it.leads() for it in scene.rig.living if it is not scene.leader and not it.is_frozen])
+
+    await _freeze(scene.leader, eventually(another_leads, PATIENCE, interval=0.5))
     return lambda: True
 
 
-async def _freeze(scene, wait):
-    scene.leader.process.send_signal(signal.SIGSTOP)
+async def _freeze(replica, wait):
+    replica.process.send_signal(signal.SIGSTOP)
+    replica.is_frozen = True
     try:
         await wait
     finally:
-        scene.leader.process.send_signal(signal.SIGCONT)
+        replica.process.send_signal(signal.SIGCONT)
+        replica.is_frozen = False
 
 
 async def hang_metrics(scene):
@@ -161,7 +198,7 @@ async def hang_metrics(scene):
 
 
 async def step_clock(scene):
-    """The two operators' clocks jump in opposite directions, then swap, and then are put right."""
+    """Two replicas' clocks jump in opposite directions, then swap, and then are put right."""
     began, replicas = time.time(), scene.rig.living
     step = scene.dice.choice([90, 3600, 30 * 86400])
     for offsets in (step, -step), (-step, step):

@@ -37,7 +37,7 @@ class Replica:
     def __init__(self, name, link_port, folder):
         self.name = name
         self.link_port = link_port
-        self.killed = False
+        self.killed = self.has_ended = self.is_frozen = False
         self._log = folder / f"{name}.log"
         self._clock = folder / f"{name}.clock"
 
@@ -61,6 +61,19 @@ class Replica:
                 await self.process.stop()
                 for leftover in f"faketime_shm_{self.process.pid}", f"sem.faketime_sem_{self.process.pid}":
                     Path("/dev/shm", leftover).unlink(missing_ok=True)
+
+    async def kill(self, grace=0):
+        self.killed = True
+        await self.process.stop(grace=grace)
+        self.has_ended = True
+
+    async def leave(self):
+        await self.kill(grace=20)
+
+    async def shards(self):
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            return float((await self._operator.get("/metrics"))[1].partition("\nupswell_owned_shards ")[2].split()[0])
+        return 0
 
     def _clock_settings(self):
         return (

@@ -1,4 +1,4 @@
-"""The workloads that stay for the whole run: some whose load never moves, and one that shows decisions resume."""
+"""The workloads that stay for the whole run: some whose load never moves, and some that show decisions resume."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,8 @@ from upswell.kube.resources import AUTOSCALERS, DEPLOYMENTS, PODS
 STEADY_PODS = 4
 STEADY_STRATEGIES = {"steady-kpa": "KPA", "steady-apa": "APA"}
 _STEADY_LOAD = 0.95 * TARGET
-_CANARY = "canary"
+_CANARIES = tuple(f"canary-{number}" for number in range(6))
+"""So many that each replica is likely to have one."""
 
 
 def _without_pods(body):
@@ -41,28 +42,30 @@ class Residents:
         for name, source in sources.items():
             strategy = STEADY_STRATEGIES.get(name, "KPA")
             await tenant.autoscale(name, source, 1, 8, needed=STEADY_PODS, scalingStrategy=strategy)
-        await tenant.create(DEPLOYMENTS, _without_pods(workload(_CANARY)))
-        await tenant.autoscale(_CANARY, tenant.external(_CANARY, TARGET), 1, 1000)
+        for name in _CANARIES:
+            await tenant.create(DEPLOYMENTS, _without_pods(workload(name)))
+            await tenant.autoscale(name, tenant.external(name, TARGET), 1, 1000)
 
     async def probe(self):
-        """The seconds until an old autoscaler follows its load, and until a new one does, whose pod we must place."""
+        """The seconds until the old autoscalers follow their load, and until a new one does, whose pod we must place."""
         tenant, began = self._tenant, time.monotonic()
         self._probes += 1
         name, wanted = f"probe-{self._probes}", self._probes + 1
 
-        async def seconds_until(target, count):
+        async def seconds_until(targets, count):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(2 * RESUME_SECONDS):
-                    while await tenant.replicas(target) < count:  # noqa: ASYNC110
-                        await asyncio.sleep(0.2)
+                    for target in targets:
+                        while await tenant.replicas(target) < count:  # noqa: ASYNC110
+                            await asyncio.sleep(0.2)
                     return time.monotonic() - began
             return None
 
-        tenant.totals[_CANARY] = wanted * TARGET
+        tenant.totals |= dict.fromkeys(_CANARIES, wanted * TARGET)
         body = _without_pods(workload(name, load=5 * TARGET, ours=True))
         await tenant.create(DEPLOYMENTS, body)
         await tenant.create(PODS, bare_pod(body))
         await tenant.autoscale(name, pod_source(), 1, 2)
-        old, new = await asyncio.gather(seconds_until(_CANARY, wanted), seconds_until(name, 2))
+        old, new = await asyncio.gather(seconds_until(_CANARIES, wanted), seconds_until([name], 2))
         await tenant.delete(name, AUTOSCALERS, DEPLOYMENTS, PODS)
         return {"an old autoscaler's decision": old, "a new autoscaler's decision": new}

@@ -11,11 +11,12 @@ from collections import Counter
 from faults import checks, kinds, release_checks
 from faults.checks import Usage
 from faults.churn import Churn
+from faults.plans import OF_THE_LEADER
 from faults.releases import Releases
 from faults.residents import Residents
 from faults.rig import GPUS_PER_NODE, PATIENCE, Rig
 from faults.sharing import Sharing
-from faults.tenant import NAMESPACE, Tenant
+from faults.tenant import NAMESPACE, POOLED, Tenant
 from support.cluster import eventually
 from upswell.kube.resources import AUTOSCALERS, DEPLOYMENTS, ENDPOINT_SLICES, PODS, REVISION_SETS, SERVICES
 
@@ -48,7 +49,7 @@ class _Run:
             await asyncio.sleep(calm_seconds)
             await self._record_rest()
             for rounds in spells:
-                await self._rig.replace_the_killed()
+                await self._rig.resize()
                 began = time.time()
                 tasks += (activities := [*self._churn.start(), *self._releases.start()])
                 steps, answers = self._releases.steps.copy(), self._releases.answers.copy()
@@ -62,7 +63,7 @@ class _Run:
                 self._note(checks.activity(self._rig.audit.writes(began), self._churn.answers["200"] - answered))
                 self._note(release_checks.activity(self._releases.steps - steps, self._releases.answers - answers))
                 self._note(checks.standby(self._churn.standby_answers))
-                await self._put_the_veteran_in_the_lead()
+                await self._leave_the_veteran_alone()
                 await asyncio.sleep(calm_seconds)
                 await self._look_for_leaks()
                 await self._record_rest()
@@ -98,14 +99,19 @@ class _Run:
             await self._round(number, {kinds.freeze_leader_until_replaced: 0})
         names = " + ".join(kind.__name__ for kind in faults)
         _say(f"{names}, with {leader.name} leading")
+        spared = leader if any(kind in OF_THE_LEADER for kind in faults) else None
+        others = [it for it in rig.living if it is not spared]
+        random.Random(f"{self._seed} {number}").shuffle(others)
         scenes = {
-            kind: kinds.Scene(rig, self._tenant, leader, random.Random(f"{self._seed} {number} {kind.__name__}"), span)
+            kind: kinds.Scene(
+                rig, self._tenant, leader, others, random.Random(f"{self._seed} {number} {kind.__name__}"), span
+            )
             for kind, span in faults.items()
         }
         proofs = await asyncio.gather(*(kind(scene) for kind, scene in scenes.items()))
         for relay in rig.relays:
             relay.intercept = None
-        await asyncio.gather(self._probe(f"{names} (round {number + 1})"), rig.replace_the_killed())
+        await asyncio.gather(self._probe(f"{names} (round {number + 1})"), rig.resize())
         for kind, has_struck in zip(faults, proofs, strict=True):
             if has_struck():
                 self._struck[kind.__name__] += 1
@@ -155,14 +161,11 @@ class _Run:
             *release_checks.leftovers(objects),
         ]
 
-    async def _put_the_veteran_in_the_lead(self):
+    async def _leave_the_veteran_alone(self):
         """As it was when the baseline was taken."""
-        rig = self._rig
-        if await rig.leader() is not rig.veteran:
-            rig.junior.killed = True
-            await rig.junior.process.stop(grace=10)
-            await rig.leader()
-            await self._probe("a clean hand-over")
+        await self._rig.resize(1)
+        await self._rig.leader()
+        await self._probe("a clean hand-over")
 
     async def _look_for_leaks(self):
         rig, deadline = self._rig, time.monotonic() + PATIENCE
@@ -176,7 +179,7 @@ class _Run:
         rig = self._rig
         names = {replica.credential: replica.name for replica in rig.replicas}
         writes = [dataclasses.replace(call, credential=names[call.credential]) for call in rig.audit.writes(0)]
-        self._note(checks.counts(rig.audit.scalings(NAMESPACE), self._tenant.promises))
+        self._note(checks.counts([*rig.audit.scalings(NAMESPACE), *rig.audit.scalings(POOLED)], self._tenant.promises))
         self._note(checks.writers(writes))
         for process in {*rig.processes, *(replica.process for replica in rig.replicas)}:
             self._note(checks.mishaps(process.name, process.log_text()))
@@ -189,6 +192,11 @@ class _Run:
             "slowest_resumption_s": round(self._slowest, 1),
             "at_rest": [dataclasses.asdict(usage) for usage in self._rests],
             "writes": dict(Counter(call.resource for call in writes if 200 <= call.status < 300)),
+            "shard_claims": sum(
+                "-shard-" in it.name and bool(it.body["spec"].get("holderIdentity"))
+                for it in writes
+                if it.status < 300 and it.resource == "leases"
+            ),
             "answers": dict(self._churn.answers),
             "standby_answers": dict(self._churn.standby_answers),
             "revision_set": {

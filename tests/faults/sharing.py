@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 
 from faults.churn import request
 from faults.rig import PATIENCE
-from faults.tenant import NAMESPACE, TARGET, workload
+from faults.tenant import POOLED, TARGET, workload
 from support.cluster import eventually
 from support.specs import activator_source
 from support.stored_pools import asking_for, capacity_pool
@@ -53,7 +53,7 @@ def violations(held, first):
 
 class Sharing:
     def __init__(self, tenant, kube, seed, note):
-        self._tenant, self._kube, self._note = tenant, kube, note
+        self._tenant, self._kube, self._note = tenant.within(POOLED), kube, note
         self._dice = random.Random(f"{seed} pools")
         self._answers, self._yields, self._longest_wait = Counter(), {}, 0
         self._held = {}
@@ -73,7 +73,7 @@ class Sharing:
             status = {"capacity": amounts, "allocatable": amounts}
             await kube.patch(NODES.path(None, node["metadata"]["name"], "status"), {"status": status})
         for resource, limit in LIMITS.items():
-            spec = {"resource": resource, "namespaces": [NAMESPACE], "limit": limit, "minHold": "2s"}
+            spec = {"resource": resource, "namespaces": [POOLED], "limit": limit, "minHold": "2s"}
             await kube.create(CAPACITY_POOLS.path(), capacity_pool(_name_of(resource), **spec))
         for name, count in _FIRST_COUNTS.items():
             await tenant.create(DEPLOYMENTS, asking_for(CALM if name == LONE else CONTENDED, workload(name, count)))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 
 from aiohttp import web
 
@@ -12,6 +13,8 @@ from upswell.kube.client import ApiError, KubeError
 from upswell.kube.resources import AUTOSCALERS, CAPACITY_POOLS, DEPLOYMENTS, PODS
 
 NAMESPACE = "default"
+POOLED = "pooled"
+"""All that is in a pool's namespace shares a shard, so the pools have one of their own."""
 TARGET = 10
 """The load that one pod should carry, as in every source of `support.specs`."""
 WINDOW_SECONDS = 4
@@ -44,7 +47,13 @@ class Tenant:
         """How often the watches have stalled, for load that moves at the worst moment."""
         self.endpoint_answers = asyncio.Event()
         self.endpoint_answers.set()
-        self._kube = kube
+        self._kube, self._namespace = kube, NAMESPACE
+
+    def within(self, namespace):
+        """The same user, with the same promises and endpoint."""
+        other = copy.copy(self)
+        other._namespace = namespace
+        return other
 
     @contextlib.asynccontextmanager
     async def serving(self):
@@ -71,29 +80,31 @@ class Tenant:
         await self.create(AUTOSCALERS, autoscaler(source, name=name, **spec))
 
     async def replicas(self, name):
-        return (await _insist(self._kube.get, DEPLOYMENTS.path(NAMESPACE, name, "scale")))["spec"].get("replicas", 0)
+        return (await _insist(self._kube.get, DEPLOYMENTS.path(self._namespace, name, "scale")))["spec"].get(
+            "replicas", 0
+        )
 
     async def get(self, resource, name):
-        return await _insist(self._kube.get, resource.path(NAMESPACE, name))
+        return await _insist(self._kube.get, resource.path(self._namespace, name))
 
     async def listed(self, resource, label=""):
-        return (await _insist(self._kube.get, resource.path(NAMESPACE), {"labelSelector": label}))["items"]
+        return (await _insist(self._kube.get, resource.path(self._namespace), {"labelSelector": label}))["items"]
 
     async def create(self, resource, body):
-        await _insist(self._kube.create, resource.path(NAMESPACE), body, unless=409)
+        await _insist(self._kube.create, resource.path(self._namespace), body, unless=409)
 
     async def pool(self, name):
         return await _insist(self._kube.get, CAPACITY_POOLS.path(name=name))
 
     async def patch(self, resource, name, body):
-        await _insist(self._kube.patch, resource.path(NAMESPACE, name), body, unless=404)
+        await _insist(self._kube.patch, resource.path(self._namespace, name), body, unless=404)
 
     async def annotate(self, pod, annotations):
         await self.patch(PODS, pod["metadata"]["name"], {"metadata": {"annotations": sandbox_annotations(annotations)}})
 
     async def delete(self, name, *resources):
         for resource in resources:
-            await _insist(self._kube.delete, resource.path(NAMESPACE, name), unless=404)
+            await _insist(self._kube.delete, resource.path(self._namespace, name), unless=404)
 
 
 async def _insist(call, *arguments, unless=None):

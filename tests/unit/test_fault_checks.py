@@ -48,30 +48,39 @@ def test_every_count_out_of_bounds_or_under_a_steady_load_is_reported():
     ]
 
 
-def test_leaders_may_take_turns_though_the_log_is_in_order_of_completion():
-    history = [
-        call("selfsubjectaccessreviews", "b", 0),
-        call("leases", "a", 1, status=201),
-        call("leases", "b", 2, status=409),
-        call("leases", "b", 20),
-        call("pods/binding", "a", 3),
-        call("deployments/scale", "b", 21),
-    ]
-    assert not list(checks.writers(history))
+def lease(name, by, at, holder=None, status=200):
+    written = call("leases", by, at, status, body={"spec": {"holderIdentity": by if holder is None else holder}})
+    return replace(written, name=f"upswell{name}")
+
+
+LEASES = [
+    *(lease("-replica-0", "a", 1), lease("", "a", 1), lease("-shard-0", "a", 2), lease("-shard-1", "a", 2)),
+    *(lease("-replica-1", "b", 5), lease("-shard-1", "a", 6, holder=""), lease("-shard-1", "b", 7)),
+    lease("-shard-0", "b", 10, status=409),
+    *(lease("-replica-0", "b", 20, holder=""), lease("-shard-0", "b", 21), lease("", "b", 21)),
+]
+
+
+def test_replicas_may_take_turns_though_the_log_is_in_order_of_completion():
+    scalings = [call("deployments/scale", by, at) for by, at in (("a", 3), ("b", 8), ("b", 22))]
+    others = [call("selfsubjectaccessreviews", "b", 0), call("pods/binding", "a", 11), call("events", "b", 5.5)]
+    assert not list(checks.writers([*LEASES, *scalings, *others]))
 
 
 @pytest.mark.parametrize(
-    ("stray", "complaint"),
+    ("strays", "complaint"),
     [
-        (call("events", "a", 21), "a sent update events at 21.000, while b led"),
-        (call("deployments/scale", "a", 21, status=409), "a sent update deployments/scale at 21.000, while b led"),
-        (call("events", "b", 11), "b sent update events at 11.000, while a led"),
-        (call("events", "a", 0), "a sent update events at 0.000, while None led"),
+        ([call("events", "a", 20.5)], "a sent update events  at 20.500, without a Lease"),
+        ([call("events", "a", 0)], "a sent update events  at 0.000, without a Lease"),
+        ([call("pods/binding", "b", 11)], "b sent update pods/binding  at 11.000, while a led"),
+        (
+            [call("deployments/scale", "a", 8), call("deployments/scale", "b", 11, status=409)],
+            "b sent update deployments/scale  at 11.000, without the shard of its earlier writes",
+        ),
     ],
 )
-def test_a_write_outside_its_senders_term_is_reported(stray, complaint):
-    leases = [call("leases", "a", 1), call("leases", "b", 10, status=409), call("leases", "b", 20)]
-    assert list(checks.writers([*leases, stray])) == [complaint]
+def test_a_write_outside_its_senders_term_is_reported(strays, complaint):
+    assert list(checks.writers([*LEASES, *strays])) == [complaint]
 
 
 def test_a_full_node_passes_and_an_overcommitted_one_does_not():

@@ -10,9 +10,9 @@ from prometheus_client import REGISTRY
 
 from upswell.control import installations
 from upswell.control.installations import Installations, announce_leaving, signer
+from upswell.control.sharding.membership import WATCHED_NAMESPACES
 from upswell.kube.errors import ApiError, Unreachable
 from upswell.kube.informer import Identity
-from upswell.kube.lease import WATCHED_NAMESPACES
 from upswell.runtime.events import Subject
 
 STATUS = {"conditions": [{"type": "Ready", "status": "True", "lastTransitionTime": "2030-01-01T00:00:00Z"}]}

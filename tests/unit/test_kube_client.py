@@ -4,6 +4,7 @@ import contextlib
 import pytest
 
 from upswell.kube.client import KubeClient, KubeError, Unreachable
+from upswell.kube.fence import Fence, run_behind
 from upswell.sandbox.credentials import Credentials
 
 
@@ -48,11 +49,11 @@ async def test_a_call_that_is_cancelled_as_it_times_out_stays_cancelled(tmp_path
     assert await asyncio.to_thread(asyncio.run, freeze_during_a_call())
 
 
-@pytest.mark.parametrize("checks_passed", [1, 2])
+@pytest.mark.parametrize("checks_passed", [1, 2, 3])
 async def test_a_write_whose_allowance_ends_before_its_bytes_leave_is_not_sent(tmp_path, checks_passed):
     async with unanswered(tmp_path) as (client, arrived):
         allowances = iter([5] * checks_passed)
-        client.write_allowance = lambda: next(allowances, 0)
+        client.is_fenced, fence = True, Fence(lambda: next(allowances, 0), is_open=True)
         with pytest.raises(KubeError):
-            await client.create("/", {"kind": "Binding"})
+            await run_behind(lambda: fence, lambda: client.create("/", {"kind": "Binding"}))
         assert not arrived.is_set()

@@ -10,6 +10,31 @@ groups:
           summary: No Upswell replica is leading, so nothing is being scaled.
           description: Workloads keep their replicas. Read the log of the operator's pods, and check that they are scraped.
 
+      - alert: UpswellShardsUnowned
+        expr: sum by (job) (upswell_owned_shards{job="upswell/upswell"}) < min by (job) (upswell_shards)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Some of Upswell's shards have no replica, so their autoscalers are not being scaled.
+          description: Those workloads keep their replicas. Read the log of the operator's pods, and check that all are scraped.
+
+      - alert: UpswellShardsRefused
+        expr: max by (job, pod) (upswell_shards_refused{job="upswell/upswell"}) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pod }} was started with another number of shards than the other replicas, and does no work."
+          description: A change of `shards` takes effect when the last old pod has stopped. Finish or undo the rollout.
+
+      - alert: UpswellNeedsReplica
+        # A replica can use one core, and must have room for its part of another's work.
+        expr: max by (job, pod) (rate(process_cpu_seconds_total{job="upswell/upswell"}[5m])) > 0.7
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pod }} is close to the one core that it can use."
+          description: Raise the chart's `replicas`. The dashboard shows whether the others are as busy.
+
       - alert: UpswellWatchStale
         expr: max by (job, pod, resource) (upswell_watch_age_seconds{job="upswell/upswell"}) > 180
         for: 5m
@@ -43,7 +68,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Upswell's decisions start more than a second late.
-          description: Give the operator more CPU, or divide the namespaces among releases with watchNamespaces.
+          description: Give each replica of the operator a whole core, or raise the chart's `replicas`.
 
       - alert: UpswellAutoscalerNotReady
         expr: max by (job, namespace, name) (upswell_autoscaler_ready{job="upswell/upswell"}) == 0
@@ -113,8 +138,8 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.pod }} cannot reach the leading operator."
-          description: The requests that it holds wake nothing. Its log gives the cause.
+          summary: "{{ $labels.pod }} cannot reach every replica of the operator."
+          description: The requests that it holds for that replica's Services wake nothing. Its log gives the cause.
 
       - alert: UpswellRequestsTurnedAway
         expr: >-

@@ -81,14 +81,19 @@
 {{- end -}}
 
 {{- define "upswell.rules.election" -}}
-# Create the Lease at the first start. Kubernetes cannot limit `create` to one name.
+{{- $name := include "upswell.fullname" . }}
+{{- $names := list $name (printf "%s-placement" $name) (printf "%s-twins" $name) }}
+{{- range until (int (.Values.shards | default 64)) }}
+{{- $names = concat $names (list (printf "%s-replica-%d" $name .) (printf "%s-shard-%d" $name .)) }}
+{{- end -}}
+# Create the Leases at the first start, and follow the other replicas'. Kubernetes cannot limit these to our names.
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
-  verbs: [create]
-# Take, renew and release this release's own Lease.
+  verbs: [create, list, watch]
+# Take, renew and release this release's own Leases.
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
-  resourceNames: [{{ include "upswell.fullname" . | quote }}]
+  resourceNames: {{ toJson $names }}
   verbs: [get, update]
 {{- end -}}
 

@@ -7,7 +7,7 @@ spec:
   replicas: {{ .Values.replicas }}
   revisionHistoryLimit: 3
   strategy:
-    # A new pod is ready before an old one stops, so a bad upgrade leaves the old leader running.
+    # A new pod is ready before an old one stops, so a bad upgrade leaves the old replicas running.
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels:
@@ -47,6 +47,7 @@ spec:
             - --listen=:8080
             - --lease-name={{ include "upswell.fullname" . }}
             - --lease-namespace={{ .Release.Namespace }}
+            - --shards={{ .Values.shards | default 64 }}
             - --log-level={{ .Values.log.level }}
             - --log-format={{ .Values.log.format }}
             - {{ ternary "--placement" "--no-placement" .Values.placement.enabled }}
@@ -68,6 +69,7 @@ spec:
             {{- end }}
             - --activator-account={{ .Release.Namespace }}/{{ include "upswell.partName" (list . "activator") }}
             - --link-listen=:8443
+            - --link-address=$(UPSWELL_POD_IP)
             - --link-certificates=/etc/upswell/link
             - --beacon-image={{ include "upswell.image" . }}
             - --beacon-port=19791
@@ -76,10 +78,12 @@ spec:
             - --propagation-delay={{ . }}
             {{- end }}
             {{- end }}
-          {{- with .Values.extraEnv }}
           env:
+            {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
-          {{- end }}
+            {{- end }}
+            - name: UPSWELL_POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
           ports:
             - {name: metrics, containerPort: 8080}
             {{- if .Values.activation.namespaces }}

@@ -1,6 +1,6 @@
 {{- if .Values.activation.namespaces }}
 {{- $name := include "upswell.partName" (list . "link") }}
-# Activators call the operator here. Only the leader listens, and they call again until they reach it.
+# Activators call the operator here. The replica that answers tells them the addresses of the others.
 apiVersion: v1
 kind: Service
 metadata:

@@ -4,7 +4,7 @@ kind: Service
 metadata:
   {{- include "upswell.metadata" (dict "root" . "labels" $selector) | nindent 2 }}
 spec:
-  # Headless, because each replica is scraped by itself: only the leader exports the autoscalers' series.
+  # Headless, because each replica is scraped by itself: it exports the series of its own autoscalers.
   clusterIP: None
   publishNotReadyAddresses: true
   selector:

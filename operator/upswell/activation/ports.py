@@ -1,7 +1,7 @@
 """Which port of the activators leads to which Service."""
 
 import random
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from upswell.link.messages import REST_SECONDS
 
@@ -14,10 +14,14 @@ MOST_PER_NAMESPACE = 2000
 
 
 class PortAllocator:
-    """Gives out the activators' ports. One is taken while a stored slice or a live route holds it."""
+    """Gives out the activators' ports. One is taken while a stored slice or a live route holds it.
 
-    def __init__(self, ports: range = PORTS) -> None:
-        self._ports = ports
+    The ports are dealt out among the shards, and a replica gives out only those for which `is_ours` holds. So no two
+    replicas choose the same one, and none has to ask another.
+    """
+
+    def __init__(self, ports: range = PORTS, is_ours: Callable[[int], bool] = lambda _: True) -> None:
+        self._ports, self._is_ours = ports, is_ours
         self._held: dict[Hashable, frozenset[int]] = {}
         self._holders: dict[int, set[Hashable]] = {}
         self._namespace_of: dict[int, str] = {}
@@ -45,5 +49,5 @@ class PortAllocator:
         taken = self._holders.keys() | {port for port, at in self._freed_at.items() if now - at < REST_SECONDS}
         if sum(self._namespace_of[port] == namespace for port in taken) + count > MOST_PER_NAMESPACE:
             return None
-        free = [port for port in self._ports if port not in taken and port not in _BLOCKED]
+        free = [port for port in self._ports if port not in taken and port not in _BLOCKED and self._is_ours(port)]
         return random.sample(free, count) if len(free) >= count else None

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 WAIT_SECONDS = 5.0
 UNLINKED_WAIT_SECONDS = 30.0
-"""Without a leader no new address can arrive. This outlasts the election of another."""
+"""While a route has no owner, no new address can arrive. This outlasts a fail-over."""
 MAX_WAITING = 1024
 _LOG_SECONDS = 10.0
 
@@ -36,11 +36,11 @@ class _Copy:
     ranges: Sequence[Range]
     addresses: set[Address]
     is_followed: bool = True
-    """The leader sends its changes, and will not send it again for a new route."""
+    """A replica sends its changes, and will not send it again for a new route."""
 
 
 class SourceTable:
-    """This activator's copies of the leader's source sets. They outlast the link."""
+    """This activator's copies of the replicas' source sets. They outlast the link."""
 
     def __init__(self) -> None:
         self._copies: dict[str, _Copy] = {}
@@ -60,10 +60,9 @@ class SourceTable:
             copy.addresses.update(message.added)
             copy.addresses.difference_update(message.removed)
 
-    def unfollow(self, keys: Collection[str] | None = None) -> None:
-        """Without `keys`, all of them."""
+    def unfollow(self, keys: Collection[str]) -> None:
         for key, copy in self._copies.items():
-            copy.is_followed &= keys is not None and key not in keys
+            copy.is_followed &= key not in keys
 
     def prune(self, routes: Iterable[Route]) -> None:
         if not all(copy.is_followed for copy in self._copies.values()):
@@ -160,7 +159,7 @@ class Gate:
                 connection.dismiss()
 
     def tick(self, now: float, *, linked_since: float | None) -> None:
-        """A new leader gets the whole of WAIT_SECONDS in which to send what it knows."""
+        """A new owner gets the whole of WAIT_SECONDS in which to send what it knows."""
         for address, queue in list(self._waiting.items()):
             for waiting in list(queue):
                 is_decided = linked_since is not None and now - max(waiting.since, linked_since) >= WAIT_SECONDS

@@ -33,9 +33,9 @@ class BeaconCalls:
             for backend in route.throttler.backends.values():
                 if backend.pod.beacon and hmac.compare_digest(backend.pod.beacon.encode(), secret):
                     asked = self._asked.setdefault(backend, set())
-                    if self._reporter.connected and address not in asked and len(asked) < _MAX_CALLERS_PER_POD:
+                    is_new = address not in asked and len(asked) < _MAX_CALLERS_PER_POD
+                    if is_new and self._reporter.ask(BeaconCall(route_id, backend.pod.uid, address)):
                         asked.add(address)
-                        self._reporter.ask(BeaconCall(route_id, backend.pod.uid, address))
                     return address in asked
         return False
 

@@ -40,7 +40,8 @@ async def run_activator(options: Options) -> None:
     table = RouteTable(
         options.host, linger_seconds=options.linger_seconds, sockets=files - min(_SPARE_FILES, files // 4)
     )
-    REGISTRY.register(RouteCollector(table.throttlers, lambda: table.reporter.connected))
+    links = LinkClient(options, table)
+    REGISTRY.register(RouteCollector(table.throttlers, lambda: links.is_linked_to_all))
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
@@ -53,7 +54,7 @@ async def run_activator(options: Options) -> None:
             stack.callback((await sockets.serve(listener, BeaconServer(table.beacon_calls.hear).accept)).close)
         gc.freeze()  # What start-up made need not be scanned again while requests wait.
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(table.run()), group.create_task(LinkClient(options, table).run())]
+            tasks = [group.create_task(table.run()), group.create_task(links.run())]
             await signals.get()
             endings = [group.create_task(_drain(table, options)), group.create_task(signals.get())]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)

@@ -1,6 +1,7 @@
 """The routes that this activator has: their ports, their timers and their reports."""
 
 import asyncio
+import contextlib
 import logging
 from dataclasses import dataclass, field
 from time import monotonic
@@ -15,7 +16,7 @@ from upswell.activator.reporter import Reporter
 from upswell.activator.splits import Splits
 from upswell.activator.throttler import Throttler
 from upswell.http.sockets import cause
-from upswell.link.messages import REST_SECONDS, ChangeSources, FirstByte, Route, RouteReport, SetSources
+from upswell.link.messages import PING_SECONDS, REST_SECONDS, ChangeSources, FirstByte, Route, RouteReport, SetSources
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +76,9 @@ class RouteTable:
     def __init__(self, host: str, *, linger_seconds: float, sockets: int) -> None:
         self.entries: dict[str, RouteEntry] = {}
         self.synced = False
+        """It has had every shard's routes at some time."""
+        self.covered_at: float | None = None
+        """Since when it has had a link to every shard's owner, and its routes."""
         self.reporter = Reporter(self.entries)
         self.beacon_calls = BeaconCalls(self.entries, self.reporter)
         most_waiting = min(MAX_WAITING, sockets // 8)
@@ -87,6 +91,7 @@ class RouteTable:
         self._closed: dict[int, tuple[str, float]] = {}
         self._accepting = True
         self._changed: set[Throttler] = set()
+        self._has_routes = asyncio.Event()
 
     def set_route(self, route: Route, *, serial: int, retiring: bool, grant_serial: int = 0) -> None:
         entry = self.entries.get(route.id)
@@ -98,6 +103,7 @@ class RouteTable:
             throttler = Throttler(route, self, memory=self._memory, sockets=self._sockets)
             entry = self.entries[route.id] = RouteEntry(throttler, Prober(throttler, lambda: self.changed(throttler)))
             entry.grant_serial = grant_serial
+            self._has_routes.set()
             ports = ", ".join(str(port.listen) for port in route.ports if port.listen)
             log.info("%s is routed %s", route.name, f"from port {ports}" if ports else "through splits only")
         else:
@@ -127,7 +133,7 @@ class RouteTable:
         if self._splits.leads_to_pods(route):
             self._dismiss_excluded(entry, route)
         else:
-            # A new leader admits fewer callers until it has read the template, and no held request may be lost to that.
+            # A new owner admits fewer callers until it has read the template, and no held request may be lost to that.
             entry.review_at = monotonic() + WAIT_SECONDS
 
     def _review_splits_with(self, route_id: str) -> None:
@@ -178,11 +184,20 @@ class RouteTable:
 
     async def run(self) -> None:
         while True:
+            if not (self.entries or self.gate.pending):
+                self._has_routes.clear()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(PING_SECONDS + _TICK_SECONDS):
+                        await self._has_routes.wait()
+                self.reporter.report()
+                self.sweep(monotonic())
+                continue
             for _ in range(_TICKS_PER_SWEEP):
                 await asyncio.sleep(_TICK_SECONDS)
                 for entry in self.entries.values():
                     entry.throttler.tick(monotonic())
-                self.gate.tick(monotonic(), linked_since=self.reporter.attached_at)
+                self.gate.tick(monotonic(), linked_since=self.covered_at)
+                self.reporter.report()
             self.sweep(monotonic())
 
     def sweep(self, now: float) -> None:
@@ -215,6 +230,7 @@ class RouteTable:
         for queue in entry.throttler.queues.values():
             queue.sync({})
         log.info("%s is no longer routed", entry.throttler.route.name)
+        self.reporter.set_owner(route_id, None)
         self.reporter.report_soon(route_id)
 
     def _sync_ports(self, entry: RouteEntry, now: float) -> None:

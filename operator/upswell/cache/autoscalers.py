@@ -7,7 +7,7 @@ and can deliver an old object's events after those of its successor.
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 
 from upswell.api.autoscaler import KIND, Parsed, parse_autoscaler
@@ -15,7 +15,7 @@ from upswell.api.native import LAST_APPLIED
 from upswell.api.revision_set import SET_LABEL, applies_to_a_revision
 from upswell.api.schedules import Schedule
 from upswell.api.spec import Spec
-from upswell.api.target import RoleMode
+from upswell.api.target import RoleMode, TargetRef
 from upswell.kube.client import Json
 from upswell.kube.informer import Identity
 from upswell.kube.resources import AIBRIX_AUTOSCALERS, AUTOSCALERS, Resource
@@ -107,7 +107,15 @@ class Autoscaler:
 class AutoscalerCache:
     """Every PodAutoscaler that kopf has delivered and that still exists."""
 
-    def __init__(self, watches: Watches, namespaces: tuple[str, ...], *, aibrix: bool = False) -> None:
+    def __init__(
+        self,
+        watches: Watches,
+        namespaces: tuple[str, ...],
+        *,
+        aibrix: bool = False,
+        on_change: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._on_change = on_change
         self._on_drop: list[Callable[[Autoscaler], None]] = []
         self._by_uid: dict[str, Autoscaler] = {}
         self._claims: dict[TargetKey, set[Autoscaler]] = {}
@@ -161,6 +169,7 @@ class AutoscalerCache:
         autoscaler.stored_status, autoscaler.deleting = status, "deletionTimestamp" in metadata
         if claim := autoscaler.claim:
             self._claims.setdefault(claim, set()).add(autoscaler)
+        self._on_change()
         return autoscaler
 
     def drop(self, uid: str) -> None:
@@ -168,6 +177,7 @@ class AutoscalerCache:
             self._release(autoscaler)
             for on_drop in self._on_drop:
                 on_drop(autoscaler)
+            self._on_change()
 
     def prune(self) -> None:
         """Drop what kopf delivered only after our own watch had seen it go."""
@@ -203,6 +213,9 @@ class AutoscalerCache:
                 acting.append(rival)
         return None
 
+    def claiming(self, namespace: str, target: TargetRef) -> Collection[Autoscaler]:
+        return self._claims.get((namespace, *target.identity), ())
+
     def named(self, namespace: str, name: str) -> Autoscaler | None:
         """Only one of our own kind."""
         uid, _ = self._listed.get((AUTOSCALERS.api_version, namespace, name), ("", 0))
@@ -226,6 +239,8 @@ class AutoscalerCache:
         identity = Identity.of(body)
         key = resource.api_version, *identity[:2]
         replaced, _ = self._listed.get(key, (identity.uid, 0))
+        if key not in self._listed or replaced != identity.uid:
+            self._on_change()
         self._listed[key] = identity.uid, body["metadata"].get("generation", 0)
         self._note_namesakes(identity)
         if replaced != identity.uid:

@@ -1,4 +1,4 @@
-"""The caches that every controller reads. A standby keeps them warm too."""
+"""The caches that every controller reads. Every replica has them whole, so it can take any shard at once."""
 
 import asyncio
 import functools
@@ -14,6 +14,7 @@ from upswell.kube.client import KubeClient
 from upswell.kube.informer import Identity
 from upswell.kube.resources import DEPLOYMENTS, PODS, STATEFUL_SETS
 from upswell.kube.watches import Watches
+from upswell.runtime.changes import Changes
 from upswell.sources.owners import DEPLOYMENT, STATEFUL_SET
 from upswell.sources.pods import PodIndex
 
@@ -35,9 +36,11 @@ class Caches:
     ) -> None:
         self.listed = asyncio.Event()
         """Set once every first list is complete. Nothing is decided before."""
-        self.autoscalers = AutoscalerCache(watches, namespaces, aibrix=aibrix)
-        self.revision_sets = RevisionSetCache(watches, namespaces)
-        self.pools = PoolCache(watches if pools else None)
+        self.changes = changes = Changes()
+        """Of which autoscalers, RevisionSets, pools and Services there are, of their specs, and of whose they are."""
+        self.autoscalers = AutoscalerCache(watches, namespaces, aibrix=aibrix, on_change=changes.notify)
+        self.revision_sets = RevisionSetCache(watches, namespaces, on_change=changes.notify)
+        self.pools = PoolCache(watches if pools else None, on_change=changes.notify)
         self.network = network
         self.pods = pods = PodIndex()
         self._owner_watches = [

@@ -1,5 +1,6 @@
 """Whose each address is, and the NetworkPolicies of the namespaces where activation is on."""
 
+import secrets
 from collections.abc import Callable
 
 from upswell.kube.client import Json
@@ -25,7 +26,7 @@ class NetworkCache:
     ) -> None:
         """With `every_pod` it follows all pods and nodes. An empty `policies_in` means everywhere."""
         self.directory = directory = Directory()
-        self.source_sets = SourceSets(directory)
+        self.source_sets = SourceSets(directory, secrets.token_hex(4))
         self._policies: dict[str, dict[str, Policy]] = {}
         self._snapshots: dict[str, tuple[Policy, ...]] = {}
 

@@ -60,7 +60,8 @@ class Pool:
 class PoolCache:
     """Where the autoscalers and the pools' controller meet. Without `watches`, there are no pools."""
 
-    def __init__(self, watches: Watches | None) -> None:
+    def __init__(self, watches: Watches | None, on_change: Callable[[], None] = lambda: None) -> None:
+        self._on_change = on_change
         self.changed = asyncio.Event()
         """A pool or a member's demand has changed, so the next division should not wait."""
         self.demands: dict[str, Demand] = {}
@@ -148,6 +149,7 @@ class PoolCache:
     def _index(self) -> None:
         valid = ((pool.identity.name, spec) for pool in self if (spec := pool.parsed.spec))
         self._pool_names = {namespace: name for name, spec in valid for namespace in spec.namespaces}
+        self._on_change()
         self.changed.set()
 
     def _class_changed(self, body: Json) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -83,7 +83,10 @@ class RevisionSet:
 class RevisionSetCache:
     """Every RevisionSet of the watched namespaces. Its CRD may be missing, as after an upgrade that left CRDs alone."""
 
-    def __init__(self, watches: Watches, namespaces: tuple[str, ...]) -> None:
+    def __init__(
+        self, watches: Watches, namespaces: tuple[str, ...], on_change: Callable[[], None] = lambda: None
+    ) -> None:
+        self._on_change = on_change
         self._sets: dict[tuple[str, str], RevisionSet] = {}
         self._set_of: dict[tuple[str, str], RevisionSet] = {}
         self._children: defaultdict[tuple[Resource, str], dict[str, Child]] = defaultdict(dict)
@@ -114,6 +117,10 @@ class RevisionSetCache:
 
     def children(self, revision_set: RevisionSet, resource: Resource) -> dict[str, Child]:
         return dict(self._children.get((resource, revision_set.identity.uid), {}))
+
+    def controller_of(self, resource: Resource, namespace: str, name: str) -> RevisionSet | None:
+        uid = self._owner_of.get((resource, namespace, name))
+        return next((it for it in self._sets.values() if it.identity.uid == uid), None) if uid else None
 
     def is_controlled(self, resource: Resource, namespace: str, name: str) -> bool:
         return (resource, namespace, name) in self._owner_of
@@ -155,6 +162,8 @@ class RevisionSetCache:
         self.forget_child(resource, identity := Identity.of(body))
         if owner := controlling_set(body):
             metadata = body["metadata"]
+            if resource == SERVICES:
+                self._on_change()
             self._owner_of[resource, *identity[:2]] = owner
             self._children[resource, owner][identity.name] = Child(
                 identity.uid,
@@ -187,11 +196,13 @@ class RevisionSetCache:
             self._unindex(known)
 
     def _index(self, revision_set: RevisionSet) -> None:
+        self._on_change()
         if self._sets.get(revision_set.identity[:2]) is revision_set:
             for name in revision_set.revisions:
                 self._set_of.setdefault((revision_set.identity.namespace, name), revision_set)
 
     def _unindex(self, revision_set: RevisionSet) -> None:
+        self._on_change()
         for name in revision_set.revisions:
             if self._set_of.get(key := (revision_set.identity.namespace, name)) is revision_set:
                 del self._set_of[key]

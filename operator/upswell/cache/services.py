@@ -157,9 +157,15 @@ def _problem(spec: Json, service: str) -> Condition | None:
 class ServiceCache:
     """The Services of the namespaces where activation is on, with their EndpointSlices."""
 
-    def __init__(self, watches: Watches, namespaces: tuple[str, ...], on_change: Callable[[Key], None]) -> None:
+    def __init__(
+        self,
+        watches: Watches,
+        namespaces: tuple[str, ...],
+        on_change: Callable[[Key], None],
+        ports: PortAllocator | None = None,
+    ) -> None:
         self.services: dict[Key, Service] = {}
-        self.ports = PortAllocator()
+        self.ports = ports or PortAllocator()
         self._on_change = on_change
         self._service_of: dict[tuple[str, str], Key] = {}
         self._ours: dict[Key, dict[str, Slice]] = {}
@@ -187,6 +193,12 @@ class ServiceCache:
         """Oldest first, which decides between two that name one port."""
         found = [(key, ours) for key in self._ours if (ours := self.our_slice(key))]
         return dict(sorted(found, key=lambda entry: entry[1].created))
+
+    def has_oldest_claim(self, key: Key, port: int) -> bool:
+        """A tenant can write a slice that names another's port, and the two Services may be on different replicas."""
+        rivals = {self._service_of[it] for it in self.ports.holders(port) if isinstance(it, tuple)}
+        claims = [(ours.created, it) for it in rivals if (ours := self.our_slice(it)) and port in ours.ports.values()]
+        return not claims or min(claims)[1] == key
 
     def routes_to(self, key: Key, pod_uid: str) -> bool:
         """Whether Kubernetes' own slices lead to this pod."""

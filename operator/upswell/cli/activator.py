@@ -17,7 +17,8 @@ from upswell.cli.output import Format
 
 def activator(
     operator: Annotated[
-        list[str], typer.Option(metavar="HOST:PORT", help="The leader's link. Repeatable; each is tried in turn.")
+        list[str],
+        typer.Option(metavar="HOST:PORT", help="The link of any operator replica. Repeatable; each is tried in turn."),
     ],
     token_file: Annotated[Path, typer.Option(help="This pod's token, with the audience upswell.dev/link.")],
     ca_file: Annotated[Path, typer.Option(help="The link's certificate.")],

@@ -42,8 +42,11 @@ def operator(
     ] = None,
     placement: Annotated[bool, typer.Option(help="Bind the pods that say schedulerName: upswell.")] = True,
     aibrix: Annotated[bool, typer.Option("--aibrix", help="Also serve AIBrix's PodAutoscalers.")] = False,
-    leader_election: Annotated[bool, typer.Option(help="Act only while holding the Lease.")] = True,
-    lease_name: Annotated[str, typer.Option(help="Replicas that share a Lease take turns.")] = "upswell",
+    leader_election: Annotated[bool, typer.Option(help="Share the work with other replicas, through Leases.")] = True,
+    shards: Annotated[
+        int, typer.Option(metavar="N", min=1, max=256, help="Into how many parts the replicas divide the work.")
+    ] = 64,
+    lease_name: Annotated[str, typer.Option(help="Replicas that share a Lease share the work.")] = "upswell",
     lease_namespace: Annotated[str | None, typer.Option(help='Default: the pod\'s own, else "default".')] = None,
     allow_local_endpoints: Annotated[
         bool,
@@ -61,6 +64,9 @@ def operator(
         typer.Option(metavar="NAME", help="Let targets here sleep. Repeatable; * means wherever the operator acts."),
     ] = None,
     link_listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where activators connect.")] = ":8443",
+    link_address: Annotated[
+        str | None, typer.Option(metavar="HOST", help="Where activators find this replica. Default: its own address.")
+    ] = None,
     link_certificates: Annotated[Path | None, typer.Option(help="A folder with tls.crt and tls.key for that.")] = None,
     activator_account: Annotated[
         str | None, typer.Option(metavar="NAMESPACE/NAME", help="The activators' service account.")
@@ -92,6 +98,7 @@ def operator(
         activation = ActivationOptions(
             namespaces=namespaces if "*" in sleepy else sleepy,
             link_listen=host_and_port(link_listen, "--link-listen"),
+            link_address=link_address,
             link_certificates=link_certificates,
             activator_namespace=account[0],
             activator_account=account[1],
@@ -111,6 +118,7 @@ def operator(
         placement=placement,
         aibrix=aibrix,
         leader_election=leader_election,
+        shards=shards,
         lease_name=lease_name,
         lease_namespace=lease_namespace,
         allow_local_endpoints=allow_local_endpoints,

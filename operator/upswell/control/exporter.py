@@ -14,7 +14,7 @@ from upswell.cache.autoscalers import AutoscalerCache
 from upswell.cache.revision_sets import RevisionSet
 from upswell.control.autoscaler.reconciler import AutoscalerReconciler
 from upswell.control.pools.division import Division
-from upswell.kube.lease import Leadership
+from upswell.control.sharding.coordinator import Coordinator
 from upswell.kube.watches import Watches
 from upswell.runtime import conditions
 
@@ -63,20 +63,25 @@ class Exporter(Collector):
         revision_sets: Collection[RevisionSet],
         autoscalers: AutoscalerCache,
         watches: Watches,
-        leadership: Leadership,
+        coordinator: Coordinator,
     ) -> None:
         self._reconcilers, self._autoscalers = reconcilers, autoscalers
         self._revision_sets, self._watches = revision_sets, watches
-        self._leadership = leadership
+        self._coordinator = coordinator
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily(
-            "upswell_leader", "1 on the replica that holds the Lease.", float(self._leadership.held)
+            "upswell_leader", "1 on the replica that holds the Lease.", float(self._coordinator.leads)
         )
         yield GaugeMetricFamily("upswell_tasks", "The asyncio tasks that have not ended.", len(asyncio.all_tasks()))
         yield GaugeMetricFamily("upswell_memory_blocks", "The blocks that Python has in use.", sys.getallocatedblocks())
         yield self._watch_ages()
-        acting = [it for it in self._reconcilers.values() if self._autoscalers.exists(it.autoscaler)]
+        # While it cannot renew its Lease, another replica may be exporting the same autoscalers.
+        is_acting, shards = self._coordinator.fence.held, self._coordinator.shards
+        acting = [it for it in self._reconcilers.values() if is_acting and self._autoscalers.exists(it.autoscaler)]
+        yield GaugeMetricFamily("upswell_owned_autoscalers", "The autoscalers that this replica acts on.", len(acting))
+        yield GaugeMetricFamily("upswell_owned_shards", "The shards that it holds.", len(shards.held) * is_acting)
+        yield GaugeMetricFamily("upswell_shards", "The shards that the work is divided into.", shards.count)
         yield from _gauges(_PER_AUTOSCALER, ["namespace", "name"], map(_autoscaler_row, acting))
         rows = (row for reconciler in acting for row in _metric_rows(reconciler))
         yield from _gauges(_PER_METRIC, ["namespace", "name", "metric"], rows)

@@ -9,6 +9,7 @@ from upswell.control.autoscaler.controller import AutoscalerController
 from upswell.control.installations import Installations
 from upswell.control.scalers import MultiScaler
 from upswell.control.scheduler.controller import PENDING_PODS, Scheduler
+from upswell.control.sharding.ownership import Ownership
 from upswell.kube.client import Json
 from upswell.kube.resources import Resource
 
@@ -19,6 +20,7 @@ def watch_autoscalers(
     autoscalers: AutoscalerCache,
     scalers: MultiScaler,
     installations: Installations,
+    ownership: Ownership,
     controller: AutoscalerController,
 ) -> None:
     """A PodAutoscaler gets a Scaler for each of its metrics, and a reconciler that feeds them and acts on them."""
@@ -31,7 +33,10 @@ def watch_autoscalers(
             return
         autoscaler = autoscalers.observe(resource, body)
         installations.observe(autoscaler)
-        scalers.sync(autoscaler)  # One Scaler for each (namespace, name, metric).
+        if ownership.of_autoscaler(autoscaler):
+            scalers.sync(autoscaler)  # One Scaler for each (namespace, name, metric).
+        else:
+            scalers.drop(autoscaler)
         controller.sync(autoscaler)
 
 

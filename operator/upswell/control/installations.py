@@ -12,7 +12,7 @@ import logging
 import math
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from prometheus_client import Gauge
@@ -20,9 +20,9 @@ from prometheus_client import Gauge
 from upswell.api.autoscaler import GROUP
 from upswell.cache.autoscalers import Autoscaler
 from upswell.control.options import Options
+from upswell.control.sharding.membership import INSTALLATION_DURATION, WATCHED_NAMESPACES
 from upswell.kube.client import ApiError, Json, KubeClient, KubeError
 from upswell.kube.errors import ignoring
-from upswell.kube.lease import DURATION, WATCHED_NAMESPACES
 from upswell.kube.resources import LEASES
 from upswell.runtime.events import EventRecorder, Subject
 from upswell.runtime.retry import wait_at_most
@@ -33,8 +33,8 @@ _CONDITION = "Managed"
 _OVERLAP = "OtherInstallation"
 _SIGNATURE = re.compile(r"managed by the installation ([a-z0-9-]{1,63}/[a-z0-9][a-z0-9.-]{0,252})")
 _LOOK_EVERY = 2.0
-_GONE_AFTER = 2 * DURATION
-"""Longer than the other installation's own standby takes to replace a leader that died."""
+_GONE_AFTER = 2 * INSTALLATION_DURATION
+"""Longer than any release takes to replace a leader that died."""
 _MOST_PER_NAMESPACE = 4
 _LEAVING = f"{GROUP}/leaving"
 _LEAVING_SECONDS = 1800.0
@@ -73,7 +73,15 @@ class Peer:
 class Installations:
     """Decides in which namespaces this installation acts."""
 
-    def __init__(self, client: KubeClient, events: EventRecorder, options: Options, lease_namespace: str) -> None:
+    def __init__(
+        self,
+        client: KubeClient,
+        events: EventRecorder,
+        options: Options,
+        lease_namespace: str,
+        on_change: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._on_change = on_change
         self._client = client
         self._events = events
         self._name = f"{lease_namespace}/{options.lease_name}" if options.leader_election else None
@@ -113,15 +121,21 @@ class Installations:
             peers[name] = Peer(autoscaler.subject, time.monotonic())
             self._avoided.add(namespace)
             self._has_news.set()
+            self._on_change()
 
-    async def run(self) -> None:
+    async def run(self, watched_lease: Callable[[], Json | None] = lambda: None) -> None:
+        """`watched_lease` spares us a call for our own, if a watch has it."""
         while True:
             self._has_news.clear()
             names = list({name for peers in self._peers.values() for name in peers})
-            ours, *theirs = await asyncio.gather(*map(self._read, (self._name, *names)))
+            theirs = await asyncio.gather(*map(self._read, names)) if names else []
+            ours = watched_lease() or await self._read(self._name)
+            before = set(self._avoided), self._leaving
             self._judge(ours, dict(zip(names, theirs, strict=True)), now=time.monotonic())
             if ours is not None:
                 self._follow_sweep(_annotations(ours).get(_LEAVING, ""), now=time.monotonic())
+            if before != (self._avoided, self._leaving):
+                self._on_change()
             await wait_at_most(self._has_news, _LOOK_EVERY)
 
     async def _read(self, name: str | None) -> Json | None:
@@ -161,7 +175,7 @@ class Installations:
         _YIELDED.set(sum(any(it.comes_first for it in peers.values()) for peers in self._peers.values()))
 
     def _announce(self, name: str, peer: Peer, our_leader: str) -> None:
-        """Again for each of our leaders, since only a leader's Events are written."""
+        """Again for each of our leaders, since only a leader's `events` are written."""
         namespace = peer.subject.namespace
         if peer.comes_first and peer.announced_under != our_leader:
             message = (

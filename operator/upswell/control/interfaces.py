@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from upswell.control.sharding.lock import Lock
 from upswell.kube.client import Json
 from upswell.placement.cluster import Cluster
 from upswell.placement.verdicts import Verdict
@@ -32,6 +33,10 @@ class Placer(Protocol):
 
     @property
     def synced(self) -> bool: ...
+
+    @property
+    def twin_lock(self) -> Lock:
+        """Held while a hand-over's twin comes and goes, so that two twins do not count on the same room."""
 
     async def create_pod(self, namespace: str, manifest: Json, *, preferred_node: str | None = None) -> Creation: ...
 

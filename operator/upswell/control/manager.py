@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import time
+from collections.abc import Callable, Coroutine, Iterable
 from importlib.metadata import version
 
 from prometheus_client import REGISTRY
@@ -13,6 +14,7 @@ from prometheus_client import REGISTRY
 from upswell.activation.idleness import PodActivity
 from upswell.cache.caches import Caches
 from upswell.cache.network import NetworkCache
+from upswell.cache.targets import Target
 from upswell.control import handlers
 from upswell.control.activation.controller import ActivationController
 from upswell.control.activation.wake_up import WakeContext
@@ -29,10 +31,11 @@ from upswell.control.replicas import ReplicaWriter
 from upswell.control.revisions.controller import RevisionSetController
 from upswell.control.scalers import MultiScaler
 from upswell.control.scheduler.controller import Scheduler
+from upswell.control.sharding.coordinator import Coordinator
 from upswell.kube.client import KubeClient
 from upswell.kube.credentials import Credentials
 from upswell.kube.errors import CredentialsError, KubeError
-from upswell.kube.lease import Election, Leadership
+from upswell.kube.fence import run_behind
 from upswell.kube.resources import AIBRIX_AUTOSCALERS, AUTOSCALERS, PODS
 from upswell.kube.watches import Watches
 from upswell.network.endpoints import EndpointRules
@@ -79,24 +82,18 @@ async def run_operator(options: Options) -> None:
 
 class _Manager:
     def __init__(self, options: Options, client: KubeClient, unfenced: KubeClient, metrics_client: KubeClient) -> None:
-        """`client` writes only while we lead. `unfenced` is for the Lease and the checks at start-up."""
+        """`client` writes only behind a fence. `unfenced` is for the Leases and the checks at start-up."""
         self._options = options
         self._unfenced = unfenced
         self._stop = asyncio.Event()
         self._lease_namespace = options.lease_namespace or client.credentials.own_namespace()
-        leadership = Leadership() if options.leader_election else Leadership.uncontested()
-        client.write_allowance = leadership.remaining
-        self._leadership = leadership
-        self._election = Election(
-            unfenced, leadership, namespace=self._lease_namespace, name=options.lease_name, watched=options.namespaces
-        )
-        self._campaign: asyncio.Task[None] | None = None
-
+        self._coordinating: asyncio.Task[None] | None = None
+        client.is_fenced = True
         self._wire(client, metrics_client)
 
     def _wire(self, client: KubeClient, metrics_client: KubeClient) -> None:
         """Each part gets what it uses here, and nothing is assigned to it later."""
-        options, leadership, namespaces = self._options, self._leadership, self._options.namespaces
+        options, namespaces = self._options, self._options.namespaces
         watches, events = Watches(client), EventRecorder(client)
         policies_in = (
             options.activation.namespaces if options.activation and options.activation.network_policies else None
@@ -110,13 +107,27 @@ class _Manager:
             client, watches, namespaces, network, aibrix=options.aibrix, pools=options.placement
         )
         endpoints = EndpointRules(network.directory, options.allowed_endpoints, sees_whole_cluster=not namespaces)
-        installations = Installations(self._unfenced, events, options, self._lease_namespace)
+        leaders_events = EventRecorder(client)
+        installations = Installations(
+            self._unfenced, leaders_events, options, self._lease_namespace, caches.changes.notify
+        )
+        coordinator = Coordinator(self._unfenced, options, self._lease_namespace, caches, installations.acts_in)
+        self._coordinator, ownership = coordinator, coordinator.ownership
         scalers, recorder, activity = MultiScaler(), Recorder(events), dict[str, PodActivity]()
         caches.autoscalers.subscribe(scalers.drop)
-        writer = ReplicaWriter(
-            caches.autoscalers, recorder, lambda target: leadership.held and installations.acts_in(target.namespace)
-        )
-        scheduler = Scheduler(client, watches, events, leadership, namespaces) if options.placement else None
+        writer = ReplicaWriter(caches.autoscalers, recorder, self._owns)
+        scheduler = None
+        if options.placement:
+            scheduler = Scheduler(
+                client,
+                watches,
+                events,
+                namespaces,
+                membership=coordinator.fence,
+                leadership=coordinator.leadership,
+                lock=coordinator.new_lock("placement"),
+                twin_lock=coordinator.new_lock("twins"),
+            )
         activation = None
         if options.activation:
             context = WakeContext(
@@ -128,7 +139,12 @@ class _Manager:
                 options=options.activation,
             )
             activation = ActivationController(
-                context=context, watches=watches, scalers=scalers, installations=installations, activity=activity
+                context=context,
+                watches=watches,
+                scalers=scalers,
+                installations=installations,
+                coordinator=coordinator,
+                activity=activity,
             )
         autoscaling = AutoscalerController(
             client=client,
@@ -138,6 +154,7 @@ class _Manager:
             writer=writer,
             recorder=recorder,
             installations=installations,
+            ownership=ownership,
             activity=activity,
             view_activation=activation.view if activation else lambda _: _ACTIVATION_OFF,
             allow_local_endpoints=options.allow_local_endpoints,
@@ -149,6 +166,7 @@ class _Manager:
             scalers=scalers,
             events=events,
             installations=installations,
+            ownership=ownership,
             view_split=activation.view_split if activation else lambda _: SplitView(refusal=_ACTIVATION_OFF.able),
         )
         pools = scheduler and PoolController(
@@ -157,11 +175,21 @@ class _Manager:
             placer=scheduler,
             recorder=recorder,
             installations=installations,
+            ownership=ownership,
             watched=namespaces,
             view_sleep=activation.view_sleep if activation else lambda _: SleepView(),
         )
-        self._leaders = [it.lead for it in (autoscaling, revisions, activation, pools) if it]
-        self._services = [keep_collecting, watches.run, events.run, caches.run, installations.run, self._lead]
+        self._histories, self._activation = autoscaling.histories, activation
+        self._services = [keep_collecting, watches.run, caches.run, autoscaling.run]
+        self._services += [
+            lambda: installations.run(coordinator.own_lease),
+            lambda: run_behind(lambda: coordinator.fence, events.run),
+            lambda: run_behind(lambda: coordinator.leadership, leaders_events.run),
+            lambda: coordinator.fence.run_each_term(
+                lambda: _together(it.run for it in (revisions, activation, pools) if it)
+            ),
+            lambda: coordinator.leadership.run_each_term(lambda: self._lead(revisions)),
+        ]
 
         self._kopf = KopfHost(client.credentials, (AUTOSCALERS, PODS) if scheduler else (AUTOSCALERS,), namespaces)
         self._services.append(lambda: self._kopf.run(self._claim_signals, before_restart=self._pass_preflight))
@@ -171,7 +199,9 @@ class _Manager:
             kopfs[AIBRIX_AUTOSCALERS] = aibrix = KopfHost(client.credentials, (AIBRIX_AUTOSCALERS,), namespaces)
             self._services.append(lambda: self._run_aibrix_kopf(aibrix))
         for kind, host in kopfs.items():
-            handlers.watch_autoscalers(host.registry, kind, caches.autoscalers, scalers, installations, autoscaling)
+            handlers.watch_autoscalers(
+                host.registry, kind, caches.autoscalers, scalers, installations, ownership, autoscaling
+            )
         if scheduler:
             handlers.watch_pods(self._kopf.registry, self._kopf.settings, scheduler)
             self._services.append(scheduler.run)
@@ -181,7 +211,7 @@ class _Manager:
         if pools:
             REGISTRY.register(PoolExporter(pools.divisions.values()))
         REGISTRY.register(
-            Exporter(autoscaling.reconcilers, revisions.reconcilers, caches.autoscalers, watches, leadership)
+            Exporter(autoscaling.reconcilers, revisions.reconcilers, caches.autoscalers, watches, coordinator)
         )
 
     async def run(self) -> None:
@@ -190,13 +220,11 @@ class _Manager:
         work, stop = asyncio.create_task(self._work()), asyncio.create_task(self._stop.wait())
         await asyncio.wait([work, stop], return_when=asyncio.FIRST_COMPLETED)
         stop.cancel()
+        if self._coordinating:  # The autoscalers' history goes with their shards, so they stop only afterwards.
+            self._coordinating.cancel()
+            await asyncio.wait([self._coordinating])
+            await self._coordinator.leave()
         work.cancel()
-        self._leadership.end()
-        if self._campaign:
-            # The hand-over does not wait for the rest to wind down.
-            self._campaign.cancel()
-            await asyncio.wait([self._campaign])
-            await self._election.release()
         with contextlib.suppress(asyncio.CancelledError):
             await work
         log.info("stopped")
@@ -213,12 +241,13 @@ class _Manager:
         async with asyncio.TaskGroup() as tasks:
             for service in self._services:
                 tasks.create_task(service())
-            if self._options.leader_election:
-                # A replica that could not act yet must not take the Lease from one that could.
-                await self._caches.listed.wait()
-                while self._kopf.problem():  # noqa: ASYNC110 (it changes with time alone too)
-                    await asyncio.sleep(0.05)
-                self._campaign = tasks.create_task(self._election.run())
+            # A replica that could not act yet must not take shards from one that could.
+            await self._caches.listed.wait()
+            if self._activation:
+                await self._activation.first_list()
+            while self._kopf.problem():  # noqa: ASYNC110 (it changes with time alone too)
+                await asyncio.sleep(0.05)
+            self._coordinating = tasks.create_task(self._coordinator.run(self._histories))
 
     async def _pass_preflight(self, *, patient: bool = True) -> None:
         while obstacle := await find_obstacle(self._unfenced, self._options, self._lease_namespace):
@@ -230,17 +259,16 @@ class _Manager:
             await asyncio.sleep(_PREFLIGHT_PAUSE)
         self.health.obstacle = None
 
-    async def _lead(self) -> None:
-        async def term() -> None:
-            try:
-                async with asyncio.TaskGroup() as tasks:
-                    for lead in self._leaders:
-                        tasks.create_task(lead())
-            finally:
-                if not self._stop.is_set():
-                    log.warning("no longer the leader: stopped scaling, standing by")
+    def _owns(self, target: Target) -> bool:
+        fence = self._coordinator.ownership.of_target(target.namespace, target.ref)
+        return fence is not None and fence.held
 
-        await self._leadership.run_each_term(term)
+    async def _lead(self, revisions: RevisionSetController) -> None:
+        try:
+            await revisions.sweep()
+        finally:
+            if not self._stop.is_set():
+                log.warning("no longer the leader")
 
     async def _run_aibrix_kopf(self, host: KopfHost) -> None:
         await self._await_aibrix_crd(host)
@@ -257,3 +285,9 @@ class _Manager:
                     log.warning("%s", _NO_AIBRIX_CRD)
                 has_warned = True
             await asyncio.sleep(_PREFLIGHT_PAUSE)
+
+
+async def _together(works: Iterable[Callable[[], Coroutine[None, None, None]]]) -> None:
+    async with asyncio.TaskGroup() as tasks:
+        for work in works:
+            tasks.create_task(work())

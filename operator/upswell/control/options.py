@@ -13,6 +13,8 @@ class ActivationOptions:
     namespaces: tuple[str, ...]
     """Empty means all."""
     link_listen: tuple[str, int]
+    link_address: str | None
+    """The host at which activators reach this very replica."""
     link_certificates: Path
     activator_namespace: str
     activator_account: str
@@ -34,6 +36,7 @@ class Options:
     placement: bool
     aibrix: bool
     leader_election: bool
+    shards: int
     lease_name: str
     lease_namespace: str | None
     allow_local_endpoints: bool

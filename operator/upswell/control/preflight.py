@@ -108,8 +108,9 @@ def _rights(options: Options, lease_namespace: str) -> Iterator[Right]:
         yield from (Right(verb, DEPLOYMENTS, namespace, "scale") for verb in ("get", "update"))
         yield Right("create", EVENTS, namespace)
     if options.leader_election:
-        yield Right("create", LEASES, lease_namespace)
-        yield from (Right(verb, LEASES, lease_namespace, name=options.lease_name) for verb in ("get", "update"))
+        yield from (Right(verb, LEASES, lease_namespace) for verb in ("create", "list", "watch"))
+        for name in options.lease_name, f"{options.lease_name}-shard-{options.shards - 1}":
+            yield from (Right(verb, LEASES, lease_namespace, name=name) for verb in ("get", "update"))
     if options.placement:
         fix = "grant that (in the chart: placement.enabled=true), or pass --no-placement"
         # The CapacityPool's CRD may be missing too.

@@ -37,8 +37,8 @@ class Intent:
 class ReplicaWriter:
     """Applies intents, one at a time for each target, and records what came of them.
 
-    A write is fenced by its target: `owns` must say that this process acts on it, its scale must be the one that the
-    intent was based on, and the write carries the resource version that proved so.
+    A write is fenced by its target: `owns` must say that this replica holds its shard, its scale must be the one that
+    the intent was based on, and the write carries the resource version that proved so.
     """
 
     def __init__(self, autoscalers: AutoscalerCache, recorder: Recorder, owns: Callable[[Target], bool]) -> None:

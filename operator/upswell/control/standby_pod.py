@@ -10,7 +10,7 @@ from yarl import URL
 
 from upswell.activation.standby import Outcome
 from upswell.http.address import bracketed
-from upswell.kube.client import STRATEGIC_PATCH, ApiError, Json, KubeClient, NotLeaderError
+from upswell.kube.client import STRATEGIC_PATCH, ApiError, Json, KubeClient
 from upswell.kube.errors import ignoring
 from upswell.kube.informer import Identity
 from upswell.kube.resources import PODS
@@ -67,8 +67,7 @@ class StandbyPod:
 
     async def call(self, address: str | None, hook: Call) -> Answer:
         """Redirects are not followed, so a hook goes to this address alone."""
-        if self._client.write_allowance and self._client.write_allowance() <= 0:
-            raise NotLeaderError("this replica is not the leader")
+        self._client.require_fence()
         if address is None:
             return Answer(Outcome.REFUSED, "the pod has no address of its own")
         headers = {"User-Agent": "upswell", **({"Content-Type": "application/json"} if hook.body else {})}

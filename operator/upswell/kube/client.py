@@ -13,17 +13,18 @@ import msgspec
 from kubernetes_asyncio.client.rest import RESTClientObject
 
 from upswell.kube.credentials import Credentials
-from upswell.kube.errors import ApiError, CredentialsError, KubeError, NotLeaderError, Unreachable
+from upswell.kube.errors import ApiError, CredentialsError, FencedError, KubeError, Unreachable
+from upswell.kube.fence import Fence, current_fence
 
 __all__ = [
     "JSON_PATCH",
     "MERGE_PATCH",
     "STRATEGIC_PATCH",
     "ApiError",
+    "FencedError",
     "Json",
     "KubeClient",
     "KubeError",
-    "NotLeaderError",
     "Unreachable",
 ]
 
@@ -55,13 +56,12 @@ class CallOptions(TypedDict, total=False):
 class KubeClient:
     """An asynchronous client of the API server, whose requests and replies are plain JSON.
 
-    It bounds the number of calls in flight. If `write_allowance` is set, it sends no write once that has run out.
+    It bounds the number of calls in flight. If it `is_fenced`, it writes only for a task whose fence is held.
     """
 
     def __init__(self, credentials: Credentials, *, observer: Observer | None = None) -> None:
         self.credentials = credentials
-        self.write_allowance: Callable[[], float] | None = None
-        """Returns the seconds for which writing is still allowed. After that, no write is started or awaited."""
+        self.is_fenced = False
         self._observer = observer
         self._calls = asyncio.Semaphore(_CONCURRENT_CALLS)
         try:
@@ -145,15 +145,13 @@ class KubeClient:
         self, method: str, path: str, params: Params | None, body: object, headers: dict[str, str], timeout: float
     ) -> Json:
         headers = await self._authorized(headers)
-        if method != "GET" and self.write_allowance is not None:
-            timeout = min(timeout, self.write_allowance())
-            if timeout <= 0:
-                raise NotLeaderError("this replica is not the leader")
+        fence = self.require_fence() if method != "GET" else None
         # aiohttp's own time-out is rounded up, past the allowance, and swallows a cancellation that comes with it.
         unlimited = aiohttp.ClientTimeout()
         with self._observed(method), self._connection_errors():
             async with (
                 asyncio.timeout(timeout),
+                fence.writing() if fence else contextlib.nullcontext(),
                 await self._send(method, path, params, body, headers, unlimited) as response,
             ):
                 content = await response.read()
@@ -166,8 +164,16 @@ class KubeClient:
         part: aiohttp.TraceRequestHeadersSentParams | aiohttp.TraceRequestChunkSentParams,
     ) -> None:
         """Check the allowance again just before bytes leave, since the process may have been frozen meanwhile."""
-        if part.method != "GET" and self.write_allowance is not None and self.write_allowance() <= 0:
-            raise NotLeaderError("this replica is not the leader")
+        if part.method != "GET":
+            self.require_fence()
+
+    def require_fence(self) -> Fence | None:
+        """Raises FencedError if the running task may not write."""
+        if not self.is_fenced:
+            return None
+        if (fence := current_fence()) is None or not fence.held:
+            raise FencedError("this replica does not hold the Lease for it")
+        return fence
 
     async def stream(
         self, path: str, params: Params, *, accept: str = JSON, timeout: float

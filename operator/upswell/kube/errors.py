@@ -23,8 +23,8 @@ class Unreachable(KubeError):  # noqa: N818
     """The API server did not answer, so a write may or may not have happened."""
 
 
-class NotLeaderError(KubeError):
-    """A write was not sent, because this process does not hold the Lease."""
+class FencedError(KubeError):
+    """A write was not sent, because it is not, or is no longer, this replica's to make."""
 
 
 class CredentialsError(KubeError):

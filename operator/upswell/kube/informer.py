@@ -98,6 +98,10 @@ class Informer:
         """Seconds since the API server last showed that this view is current."""
         return time.monotonic() - self._confirmed_at
 
+    def has_reached(self, version: int) -> bool:
+        """Whether every change up to this resource version has been delivered."""
+        return self._version is not None and int(self._version) >= version
+
     def fresh(self) -> bool:
         """Whether the first list is complete, and the API server has confirmed the view recently."""
         return self.complete.is_set() and self.age() < 2 * WATCH_SECONDS + _GRACE_SECONDS

@@ -22,7 +22,7 @@ SILENCE_SECONDS = 10.0
 """After this long without a message, the other end counts as gone."""
 REST_SECONDS = 600
 """How long a freed port stays unused. A node may send to it for a while yet, and that traffic must not reach another
-Service. The leader forgets its freed ports when it restarts, so each activator enforces this too."""
+Service. A replica forgets the freed ports when it restarts, so each activator enforces this too."""
 
 
 class Port(Struct, frozen=True):
@@ -61,7 +61,7 @@ class RoutedPod(Struct, frozen=True):
     probe: Probe | None = None
     """A pod that passes it gets requests before it is marked ready. A pod without one must wait for that."""
     beacon: str | None = None
-    """While there is no address, whoever presents this secret is the pod, if the leader finds no other owner."""
+    """While there is no address, whoever presents this secret is the pod, if the operator finds no other owner."""
 
 
 class Isolation(Struct, frozen=True):
@@ -155,8 +155,9 @@ class Hello(Struct, tag=True):
 
     version: int
     token: str
-    takes_sources: bool = False
-    """An older activator would end the link at a message about source sets. Nor can it split a route."""
+    follows_shards: bool = False
+    """One of the first release links to the leader alone. It cannot split a route, and would end the link at a message
+    about peers, owners or source sets."""
 
 
 class BeaconCall(Struct, frozen=True):
@@ -192,11 +193,27 @@ class Goodbye(Struct, tag=True):
 
 
 class Welcome(Struct, tag=True):
-    """The leader has accepted the token."""
+    """The replica has accepted the token."""
+
+    identity: str = ""
+
+
+class Peer(Struct, frozen=True):
+    """A replica that takes part, and where its link is."""
+
+    identity: str
+    host: str
+    port: int
+
+
+class Peers(Struct, tag=True):
+    """All the replicas, each of which an activator links to."""
+
+    peers: tuple[Peer, ...]
 
 
 class Refused(Struct, tag=True):
-    """The leader has not accepted the caller, and closes the connection."""
+    """The replica has not accepted the caller, and closes the connection."""
 
     reason: str
 
@@ -209,6 +226,14 @@ class SetRoute(Struct, tag=True):
     retiring: bool = False
     grant_serial: int = field(default=0, name="lend_serial")
     """That of the last Grant, for an activator that has dropped the route since, and its slots with it."""
+    term: int = 0
+    """A later owner's is higher. It is the resource version of a Lease that it had written, or 0 without shards."""
+
+
+class Disown(Struct, tag=True):
+    """The route is about to be another replica's. It stays as it is meanwhile."""
+
+    route_id: str
 
 
 class Retire(Struct, tag=True):
@@ -256,11 +281,14 @@ class BeaconVerdict(Struct, tag=True):
 
 
 class Synced(Struct, tag=True):
-    """Every route has been sent."""
+    """Every route of these shards has been sent. This takes the place of any earlier such message."""
+
+    shards: tuple[int, ...] = (0,)
+    shard_count: int = 1
 
 
 class Ping(Struct, tag=True):
-    """The leader is still there."""
+    """The replica is still there."""
 
 
 Up = Hello | Report | FirstByte | Goodbye
@@ -268,7 +296,9 @@ Down = (
     Welcome
     | Refused
     | SetRoute
+    | Peers
     | Retire
+    | Disown
     | Grant
     | SetSources
     | ChangeSources

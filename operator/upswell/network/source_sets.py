@@ -27,8 +27,9 @@ class SourceSet:
 class SourceSets:
     """Makes SourceSets, and keeps each up to date for as long as anyone holds it."""
 
-    def __init__(self, directory: Directory) -> None:
-        self.directory = directory
+    def __init__(self, directory: Directory, prefix: str = "") -> None:
+        """The keys begin with `prefix`, so that two replicas never change one copy in an activator."""
+        self.directory, self._prefix = directory, prefix
         self._sets = WeakValueDictionary[str, SourceSet]()
         self._covering: defaultdict[str, WeakSet[SourceSet]] = defaultdict(WeakSet)
         self._subscribers: list[Callable[[SourceSet, Address], None]] = []
@@ -42,8 +43,8 @@ class SourceSets:
         return self._sets[key]
 
     def of(self, sources: Sources) -> SourceSet:
-        # Every leader gives the same sources the same key.
-        key = hashlib.sha256(repr((sorted(map(describe, sources.peers)), sources.ranges)).encode()).hexdigest()[:32]
+        digest = hashlib.sha256(repr((sorted(map(describe, sources.peers)), sources.ranges)).encode()).hexdigest()
+        key = self._prefix + digest[:32]
         if (found := self._sets.get(key)) is None:
             found = self._sets[key] = SourceSet(key, sources)
             named = {peer.namespaces for peer in sources.peers if isinstance(peer.namespaces, str)}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from upswell.api.clock import timestamp
-from upswell.kube.client import Json, KubeClient, KubeError, NotLeaderError
+from upswell.kube.client import FencedError, Json, KubeClient, KubeError
 from upswell.kube.errors import ignoring
 from upswell.kube.resources import EVENTS
 
@@ -77,7 +77,7 @@ class EventRecorder:
             try:
                 await self._send(event)
                 self._failing = False
-            except NotLeaderError:
+            except FencedError:
                 continue
             except KubeError as error:
                 if not self._failing and "being terminated" not in str(error):

@@ -89,7 +89,7 @@ class Overload:
         was_behind = self.interval is not None
         self.interval = interval if interval > (_CAUGHT_UP if was_behind else _BEHIND) else None
         if self.interval is not None and not was_behind:
-            advice = "give it a whole core, or divide the namespaces among releases"
+            advice = "give it a whole core, or raise the chart's replicas"
             log.warning("%s; %s", self.remark, advice, extra={"fields": {"event": "overloaded"}})
         elif was_behind and self.interval is None:
             log.info("the operator samples every second again", extra={"fields": {"event": "caught_up"}})

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 
-from upswell.kube.errors import KubeError, NotLeaderError
+from upswell.kube.errors import FencedError, KubeError
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,6 @@ class RepeatFilter:
 
     async def back_off(self, subject: str, error: Exception) -> None:
         """Log the failure if it is new, with a traceback if it is a bug, and pause before the next try."""
-        if self.is_new(error) and not isinstance(error, NotLeaderError):
+        if self.is_new(error) and not isinstance(error, FencedError):
             log.warning("%s: %s; trying again", subject, error, exc_info=not isinstance(error, KubeError))
         await asyncio.sleep(_RETRY_SECONDS)

@@ -30,6 +30,9 @@ class RollingMax(Generic[Value]):
             self._peaks.append((index, value))
         return self._peaks[0][1]
 
+    def shift(self, seconds: int) -> None:
+        self._peaks = deque((index + math.ceil(seconds / self._bucket), peak) for index, peak in self._peaks)
+
     def lasts_until(self, seconds: float) -> float:
         return self._end(self._peaks[0][0], seconds)
 
@@ -50,6 +53,10 @@ class Delays:
         self._highest = RollingMax[int]()
         self._negated_lowest = RollingMax[int]()
         self._negated_lowest.record(-current, seconds=0, now=now)
+
+    def shift(self, seconds: int) -> None:
+        self._highest.shift(seconds)
+        self._negated_lowest.shift(seconds)
 
     def bridge(self, settings: Settings, *, current: int, now: float) -> None:
         """Time without decisions, as in an outage, is no proof that a change has been wanted."""

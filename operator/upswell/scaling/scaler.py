@@ -115,6 +115,26 @@ class Scaler:
             self.configure(self.settings)
         self.strategy.observe(flow, self.settings, ready=ready, partial=partial, now=now)
 
+    def shift(self, seconds: int) -> None:
+        """Add so many seconds to every moment that it remembers, for a process with another clock."""
+        self.sampled_at, self.zero_since, self._warming_since = (
+            None if moment is None else moment + seconds
+            for moment in (self.sampled_at, self.zero_since, self._warming_since)
+        )
+        self._unsettled_until += seconds
+        self._decided_at += seconds
+        self._stable.shift(seconds)
+        self._panic.shift(seconds)
+        self.slots.shift(seconds)
+        self.strategy.shift(seconds)
+        if self._delays:
+            self._delays.shift(seconds)
+
+    def use_learned_target(self) -> None:
+        """For slots that were restored together with the strategy, whose counts are for that target already."""
+        self.settings = self._with_learned_target(self.settings)
+        self.configure(self.settings)
+
     def distrust_history(self, *, now: float) -> None:
         """The samples so far may lack some load, so nothing shrinks until they have left the window."""
         self._unsettled_until = now + self.settings.stable_window

@@ -40,7 +40,7 @@ class Basis(enum.StrEnum):
     QUEUE = "Queue"
 
 
-class _Second(NamedTuple):
+class Second(NamedTuple):
     unfinished: float
     is_queued: bool
     most_running: float
@@ -63,7 +63,7 @@ class Slots:
         self.queue_stands = False
         self._limit, self._limit_seconds, self._limit_seen_at = 0.0, 0, -math.inf
         """The count when requests last waited at it, for how long they have in all, and when."""
-        self._recent: deque[_Second] = deque(maxlen=_LONG_SECONDS)
+        self._recent: deque[Second] = deque(maxlen=_LONG_SECONDS)
         self._loads: deque[float] = deque()
         self._ready = self._seconds_at_ready = 0
         self._uneven = (math.inf, -math.inf)
@@ -87,6 +87,10 @@ class Slots:
     def restore(self, count: float, *, is_known: bool, engine: str | None) -> None:
         self.count, self.basis = count, Basis.QUEUE if is_known and count >= 1 else Basis.MOST_SEEN
         self.engine, self._limit, self._limit_seconds = engine, count, _LONG_QUEUED * self.is_known
+
+    def shift(self, seconds: int) -> None:
+        self._limit_seen_at += seconds
+        self._uneven, self._peak = ((load, until + seconds) for load, until in (self._uneven, self._peak))
 
     def forget(self) -> None:
         """For when the pods have been replaced by others, which may be of another size."""
@@ -137,16 +141,16 @@ class Slots:
             return self._pods_for(peak) if self.count else 0
         return self._pods_for(max(self._loads[-1], self.load, fmean(self._loads), peak))
 
-    def _summarize(self, flow: Flow) -> _Second:
+    def _summarize(self, flow: Flow) -> Second:
         most, waiting_there = max(flow.pods)
         if not (flow.waiting > 0 and flow.waiting >= _BRIEF_WAITS * flow.running):
-            return _Second(flow.unfinished, False, most)
+            return Second(flow.unfinished, False, most)
         slots = max(self.count, most) or 1
         fullness = fmean(1 if waits else runs / slots for runs, waits in flow.pods)
         if not any(waits for _, waits in flow.pods):  # The requests wait in activators, for whichever pod is free.
-            return _Second(flow.unfinished, True, most, True, 1, fullness)
+            return Second(flow.unfinished, True, most, True, 1, fullness)
         share = fmean(waits > 0 for _, waits in flow.pods)
-        return _Second(flow.unfinished, True, most, waiting_there > 0 or share > 0.5, share, fullness)
+        return Second(flow.unfinished, True, most, waiting_there > 0 or share > 0.5, share, fullness)
 
     def _learn_limit(self, flow: Flow, now: float) -> None:
         """Only a queue at the most that a pod has run marks a limit. Below that, it is a stall or a sick pod."""
@@ -184,5 +188,5 @@ class Slots:
     def _pods_for(self, load: float) -> int:
         return pods_for(load, self.per_pod)
 
-    def _last(self, seconds: int) -> list[_Second]:
+    def _last(self, seconds: int) -> list[Second]:
         return list(self._recent)[-seconds:]

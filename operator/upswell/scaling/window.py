@@ -67,6 +67,12 @@ class Window:
         self._ring = ring
         self._average = self._weighted = None
 
+    def shift(self, seconds: int) -> None:
+        buckets = math.ceil(seconds / self._bucket)
+        self._ring, self._first = np.roll(self._ring, buckets), self._first + buckets
+        self._last = None if self._last is None else self._last + buckets
+        self._average = self._weighted = None
+
     def is_empty(self, *, now: float) -> bool:
         return self._last is None or self._index(now) - self._last > len(self)
 

@@ -50,6 +50,8 @@ class Mark(Struct, frozen=True, omit_defaults=True):
     resume: Call | None = None
     suspending: bool = False
     """Nobody has seen the suspend hook end, so it could yet take effect after a resume."""
+    target: str = ""
+    """The name of the workload, whose replica of the operator restores the pod if no autoscaler takes it up."""
 
     @classmethod
     def of(cls, metadata: Json) -> Self | None:

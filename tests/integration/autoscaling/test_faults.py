@@ -66,22 +66,23 @@ async def test_a_leader_that_cannot_renew_stops_before_another_starts(cluster, t
     await tenant.deploy()
     endpoint.set(20)
     await tenant.autoscale(endpoint.source(), observeWindowSeconds=600)
-    async with Relay(cluster).running() as relay, operator_process(relay.kubeconfig, *flags(tenant)) as first:
+    whole = flags(tenant, "--shards=1")  # So the second has no share until the first loses its own.
+    async with Relay(cluster).running() as relay, operator_process(relay.kubeconfig, *whole) as first:
         await tenant.reaches(2)
-        async with operator_process(cluster.kubeconfig, *flags(tenant)) as second:
+        async with operator_process(cluster.kubeconfig, *whole) as second:
             await eventually(lambda: "standing by" in second.log)
             relay.cut()
             endpoint.set(90)
             await eventually(lambda: "leading as" in second.log)
-            assert "no longer the leader" in first.log
+            assert "upswell_leader 0.0" in (await first.get("/metrics"))[1]
             assert (await first.get("/healthz"))[0] == 200
             await tenant.reaches(9)
 
             relay.mend()
-            await eventually(lambda: "is the leader" in first.log)
+            await eventually(lambda: "standing by" in first.log)
             assert first.log.count("scaled") == 1
-        assert "handed over the Lease" in second.log
         await eventually(lambda: first.log.count("leading as") == 2)
+    assert "handed over the Lease" in first.log
     lease = await tenant.kube.get(LEASES.path(tenant.namespace, "upswell"))
     assert (lease["spec"].get("holderIdentity", ""), lease["spec"]["leaseTransitions"]) == ("", 2)
 

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-import math
 import sys
 
 import pytest
@@ -13,7 +12,7 @@ from support.placement import api
 from support.placement import objects as o
 from support.relay import failure
 from upswell.control.scheduler import controller
-from upswell.kube.lease import Leadership
+from upswell.kube.fence import Fence
 from upswell.kube.resources import NODES, PODS, RESOURCE_CLAIMS, RESOURCE_SLICES, VOLUME_CLAIMS, VOLUMES
 from upswell.sandbox.processes import Process
 
@@ -143,7 +142,7 @@ async def test_gated_pods_other_schedulers_pods_and_other_namespaces_are_left_al
 
 async def test_a_standby_writes_nothing_and_takes_pods_by_priority_when_it_leads(rig):
     await rig.node("n1")
-    leadership = Leadership()
+    leadership = Fence()
     await rig.start(leadership=leadership)
     for term in range(2):
         await rig.pod(f"low-{term}", WHOLE_NODE, priorityClassName="low")
@@ -151,23 +150,23 @@ async def test_a_standby_writes_nothing_and_takes_pods_by_priority_when_it_leads
         await rig.seen(f"high-{term}")
         assert not any(f"-{term}/" in path for _, path in rig.relay.writes())
 
-        leadership.extend(math.inf)
+        leadership.open()
         assert await rig.bound(f"high-{term}") == "n1"
         await rig.refused(f"low-{term}", "too little cpu")
-        leadership.end()
+        leadership.close()
         await rig.remove(f"low-{term}")
         await rig.remove(f"high-{term}")
 
 
 async def test_a_new_leader_counts_bindings_that_its_watch_has_not_shown(rig):
     await rig.node("n1")
-    leadership = Leadership()
+    leadership = Fence()
     await rig.start(leadership=leadership)
     await rig.pod("second", WHOLE_NODE)
     await rig.seen("second")
     rig.relay.flowing.clear()
     await rig.pod("first", WHOLE_NODE, on="n1", schedulerName="upswell")
-    leadership.extend(math.inf)
+    leadership.open()
     await rig.refused("second", "too little cpu")
 
 

@@ -9,7 +9,7 @@ from support.placement import api
 from support.placement import objects as o
 from support.relay import failure
 from upswell.kube.client import ApiError
-from upswell.kube.lease import Leadership
+from upswell.kube.fence import Fence
 from upswell.kube.resources import PODS, VOLUME_CLAIMS, Resource
 from upswell.placement.verdicts import Fit
 
@@ -130,7 +130,7 @@ async def test_no_pod_is_made_or_evicted_unless_it_fits(rig, manifest, fit, word
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"leadership": Leadership()}, "not the leader"),
+        ({"leadership": Fence()}, "does not hold its Lease"),
         ({"namespaces": ("default",)}, "does not place pods in the namespace"),
         ({"wait": False}, "not current"),
     ],

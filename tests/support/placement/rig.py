@@ -14,8 +14,9 @@ from support.placement import api
 from support.placement import objects as o
 from upswell.control import handlers
 from upswell.control.scheduler.controller import Scheduler
+from upswell.control.sharding.lock import Lock
 from upswell.kube.client import KubeClient
-from upswell.kube.lease import Leadership
+from upswell.kube.fence import Fence
 from upswell.kube.resources import NODES, PODS, Resource
 from upswell.kube.watches import Watches
 from upswell.runtime.events import EventRecorder
@@ -69,7 +70,10 @@ class Rig:
     async def start(self, *, leadership=None, namespaces=(), wait=True):
         self.client = await self._cleanup.enter_async_context(await KubeClient.connect(self.kubeconfig))
         watches, events = Watches(self.client), EventRecorder(self.client)
-        scheduler = Scheduler(self.client, watches, events, leadership or Leadership.uncontested(), namespaces)
+        fence = leadership or Fence(is_open=True)
+        scheduler = Scheduler(
+            self.client, watches, events, namespaces, membership=fence, leadership=fence, lock=Lock(), twin_lock=Lock()
+        )
         self.run_beside(watches.run(), events.run(), scheduler.run(), self._run_kopf(scheduler))
         self.cluster = scheduler.cache.cluster
         if wait:

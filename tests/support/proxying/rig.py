@@ -72,19 +72,34 @@ class Heard:
         self.changes += 1
 
 
+class Replica:
+    """Stands for the Leases. As it is made, it is the only replica."""
+
+    def __init__(self, identity="", term=0, leads=True):
+        self.identity, self.term, self.leads = identity, term, leads
+        self.others, self.takes_all = (), False
+
+    def peers(self):
+        return self.others
+
+    def subscribe(self, on_peers):
+        self.announce_peers = on_peers
+
+    def take_all_shards(self, is_needed):
+        self.takes_all = is_needed
+
+
 class Rig:
-    def __init__(self, fleet, kube, namespace=NAMESPACE):
-        self.fleet, self.heard = fleet, Heard()
+    def __init__(self, fleet, kube, namespace=NAMESPACE, replica=None, port=None):
+        self.fleet, self.heard, self.replica, self.port = fleet, Heard(), replica or Replica(), port or fleet.link_port
         self.source_sets = SourceSets(Directory())
         self.leader = Activators(
-            kube, self.heard, self.source_sets, namespace=namespace, service_account=SERVICE_ACCOUNT
+            kube, self.heard, self.source_sets, self.replica, namespace=namespace, service_account=SERVICE_ACCOUNT
         )
         self._serving = None
 
     async def lead(self, *, settle=True):
-        self._serving = asyncio.create_task(
-            self.leader.serve("127.0.0.1", self.fleet.link_port, self.fleet.certificates)
-        )
+        self._serving = asyncio.create_task(self.leader.serve("127.0.0.1", self.port, self.fleet.certificates))
         await asyncio.sleep(0)
         if settle:
             self.leader.settle()

@@ -68,7 +68,7 @@ def test_an_older_activator_is_let_in_and_finds_every_field_that_it_knows():
 def test_an_older_activator_is_sent_no_message_that_it_cannot_read():
     hello = UP.decode(msgspec.msgpack.encode({"type": "Hello", "version": 1, "token": "t"}))
     source_set, sent = SourceSets(Directory()).of(Sources()), []
-    session = Session("uid", "name", 0, channel=SimpleNamespace(send=sent.append), takes_sources=hello.takes_sources)
+    session = Session("uid", "name", 0, channel=SimpleNamespace(send=sent.append), follows_shards=hello.follows_shards)
     route = msgspec.structs.replace(ROUTE, ingress={"web": (Isolation(source_set.key),)})
 
     Assignment(session).send(route, frozenset([source_set]), retiring=False)

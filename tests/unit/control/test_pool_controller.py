@@ -13,7 +13,10 @@ from upswell.cache.pools import Demand
 from upswell.control.interfaces import SleepView
 from upswell.control.pools import templates
 from upswell.control.pools.controller import PoolController
+from upswell.control.sharding.ownership import Ownership
+from upswell.control.sharding.shards import Shards
 from upswell.kube.errors import ApiError, Unreachable
+from upswell.kube.fence import Fence
 from upswell.kube.informer import Identity
 from upswell.kube.resources import AUTOSCALERS, CAPACITY_POOLS, DEPLOYMENTS, PODS, STATEFUL_SETS
 
@@ -48,6 +51,7 @@ class World:
             placer=SimpleNamespace(cluster=self.cluster, synced=True),
             recorder=SimpleNamespace(events=events, log=lambda *_: None),
             installations=SimpleNamespace(acts_in=lambda _: True),
+            ownership=Ownership(Shards(1, {0: Fence(is_open=True)}), self.caches, None, lambda _: True),
             watched=(),
             view_sleep=lambda autoscaler: self.views.get(autoscaler.identity.name, SleepView()),
         )
@@ -55,6 +59,7 @@ class World:
         self.watches.put(
             CAPACITY_POOLS, {"metadata": metadata, "spec": {"resource": GPU, "namespaces": ["default"], **spec}}
         )
+        self.controller._ownership.follow_objects()
 
     async def get(self, path, **_):
         if path not in self.objects:

@@ -14,7 +14,7 @@ from upswell.api.activation import Standby
 from upswell.cache.services import Service
 from upswell.control.activation.standby_planner import StandbyPlanner, hooks_refusal
 from upswell.control.standby_pod import StandbyPod
-from upswell.kube.client import NotLeaderError
+from upswell.kube.client import FencedError, KubeClient
 from upswell.kube.informer import Identity
 from upswell.sources.standby_mark import Call, Size
 
@@ -33,8 +33,10 @@ async def serving(handle):
         await runner.cleanup()
 
 
-def caller(allowance=None):
-    return StandbyPod(SimpleNamespace(write_allowance=allowance), Identity("a", "b", "uid"))
+def caller(is_fenced=False):
+    client = SimpleNamespace(is_fenced=is_fenced)
+    client.require_fence = lambda: KubeClient.require_fence(client)
+    return StandbyPod(client, Identity("a", "b", "uid"))
 
 
 def service(*ports):
@@ -103,8 +105,8 @@ async def test_a_hook_is_sent_once_and_its_answer_says_what_may_have_happened(pa
 async def test_a_hook_that_cannot_have_arrived_changed_nothing_and_a_former_leader_sends_none():
     hook = Call(unused_port(), "/a", 10)
     assert (await caller().call(LOOPBACK, hook)).outcome is Outcome.REFUSED
-    with pytest.raises(NotLeaderError):
-        await caller(lambda: 0).call(LOOPBACK, hook)
+    with pytest.raises(FencedError):
+        await caller(is_fenced=True).call(LOOPBACK, hook)
 
 
 async def test_a_pod_on_its_nodes_network_gets_no_hook_and_still_shrinks():

@@ -9,7 +9,8 @@ from support.placement import objects as o
 from support.placement.models import model, stored
 from upswell.control.scheduler import creator
 from upswell.control.scheduler.cache import SchedulerCache
-from upswell.kube.lease import Leadership
+from upswell.control.sharding.lock import Lock
+from upswell.kube.fence import Fence
 from upswell.placement.verdicts import Fit
 
 FIRST_POD = o.pod("first", {"cpu": "3"})
@@ -36,7 +37,7 @@ async def test_a_first_pod_waits_for_the_list_but_not_for_ever(monkeypatch, answ
     client, cluster = SlowList(), model(nodes=[o.node("n1")])
     watches = SimpleNamespace(subscribe=lambda *_, **__: SimpleNamespace(synced=True))
     cache = SchedulerCache(client, watches, cluster, (), on_expired=lambda _: None)
-    pod_creator = creator.PodCreator(client, cache, Leadership.uncontested())
+    pod_creator = creator.PodCreator(client, cache, Fence(is_open=True), Lock())
     taking_over = asyncio.create_task(cache.take_over())
     creation = asyncio.create_task(pod_creator.create("default", FIRST_POD, "n1"))
     await asyncio.sleep(0)

@@ -1,21 +1,25 @@
-"""Runs a reconciler for every Service that has, or had, an activation, while this replica leads."""
+"""Runs a reconciler for every Service that has, or had, an activation, in this replica's shards."""
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from upswell.activation.idleness import PodActivity
 from upswell.activation.lifecycle import Phase
+from upswell.activation.ports import PortAllocator
 from upswell.api.revision_set import SET_LABEL
 from upswell.cache.autoscalers import Autoscaler
 from upswell.cache.front_ends import FrontEndCache
 from upswell.cache.revision_sets import RevisionSet
 from upswell.cache.services import Key, ServiceCache
-from upswell.control.activation.assignment import assign, revision_key
+from upswell.control.activation.assignment import ServiceConfig, assign, revision_key
 from upswell.control.activation.observer import Listers
 from upswell.control.activation.reconciler import ActivationReconciler
+from upswell.control.activation.route import Route
 from upswell.control.activation.router import Router
 from upswell.control.activation.split_view import view_split
 from upswell.control.activation.standby_manager import ManagersByPod, restore_strays
@@ -25,16 +29,20 @@ from upswell.control.interfaces import ActivationView, SleepView, SplitView, ref
 from upswell.control.link.activators import Activators
 from upswell.control.link.records import Timeline
 from upswell.control.scalers import MultiScaler
+from upswell.control.sharding.coordinator import Coordinator
 from upswell.kube.client import KubeError
+from upswell.kube.fence import Fence, behind, run_behind
 from upswell.kube.resources import PODS, SERVICES
 from upswell.kube.watches import Watches
 from upswell.runtime.conditions import Condition
 from upswell.runtime.retry import RepeatFilter
+from upswell.sources.pods import Pod
 
 log = logging.getLogger(__name__)
 
 _STRAY_SECONDS = 10.0
 _SETTLE_SECONDS = 10.0
+_RESYNC_SECONDS = 5.0
 
 
 class ActivationController:
@@ -47,11 +55,14 @@ class ActivationController:
         watches: Watches,
         scalers: MultiScaler,
         installations: Installations,
+        coordinator: Coordinator,
         activity: dict[str, PodActivity],
     ) -> None:
         self._context, self._caches, self._options = context, context.caches, context.options
-        self._installations = installations
-        self._services = ServiceCache(watches, self._options.namespaces, self._service_changed)
+        self._installations, self._ownership = installations, coordinator.ownership
+        self._shards = shards = coordinator.shards
+        ports = PortAllocator(is_ours=lambda port: port % shards.count in shards.held)
+        self._services = ServiceCache(watches, self._options.namespaces, self._service_changed, ports)
         self._listers = Listers(
             caches=self._caches,
             services=self._services,
@@ -62,25 +73,36 @@ class ActivationController:
         )
         namespace, account = self._options.activator_namespace, self._options.activator_account
         self._activators = Activators(
-            context.client, self, self._caches.network.source_sets, namespace=namespace, service_account=account
+            context.client,
+            self,
+            self._caches.network.source_sets,
+            coordinator,
+            namespace=namespace,
+            service_account=account,
         )
         self._reconcilers: dict[Key, ActivationReconciler] = {}
         self._by_namespace: dict[str, list[ActivationReconciler]] = {}
         self._by_autoscaler: dict[Autoscaler, ActivationReconciler] = {}
-        self._members: object = None
+        self._configs: dict[Key, ServiceConfig] = {}
+        """Those of the other replicas' Services too."""
+        self._settled: set[int] = set()
+        self._activators_version = 0
         self._strays: dict[str, float] = {}
         self._managers: ManagersByPod = {}
         self._caches.pods.subscribe(self._pod_changed)
         self._caches.pools.subscribe(self._granted)
+        self._ownership.subscribe(self._stop_others)
 
-    async def lead(self) -> None:
-        """Runs for one term of leadership."""
+    async def first_list(self) -> None:
         await self._services.first_list()
-        await self._caches.listed.wait()
+
+    async def run(self) -> None:
+        """Runs for as long as this replica takes part."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._serve_activators())
             tasks.create_task(self._keep_assigning())
-            tasks.create_task(restore_strays(self._context, self._managers, self._covers))
+            tasks.create_task(self._keep_removing_strays())
+            tasks.create_task(restore_strays(self._context, self._managers, self._fence_of_stray))
 
     def view(self, autoscaler: Autoscaler) -> ActivationView:
         (namespace, name, _), spec = autoscaler.identity, autoscaler.parsed.spec
@@ -91,7 +113,8 @@ class ActivationController:
             return replace(refused(refusal.reason, refusal.message), replacing=last.replacing, retiring=last.retiring)
         reconciler = self._reconcilers.get(revision_key(namespace, service, name))
         reconciler = reconciler or self._reconcilers.get((namespace, service))
-        owner = reconciler.config.autoscaler if reconciler else None
+        config = reconciler.config if reconciler else self._configs.get((namespace, service))
+        owner = config.autoscaler if config else None
         if reconciler and owner is autoscaler:
             return reconciler.view()
         if owner and owner.precedence < autoscaler.precedence:
@@ -144,9 +167,9 @@ class ActivationController:
             reconciler.wake_up.timeline.first_byte(timeline)
 
     def changed(self) -> None:
-        before, self._members = self._members, (self._activators.gathered, self._activators.available())
+        before, self._activators_version = self._activators_version, self._activators.version
         for reconciler in self._reconcilers.values():
-            reconciler.activators_changed(membership=before != self._members)
+            reconciler.activators_changed(membership=before != self._activators_version)
 
     def _reconciler_of(self, route_id: str) -> ActivationReconciler | None:
         return next((it for it in self._reconcilers.values() if it.route and it.route.id == route_id), None)
@@ -154,6 +177,13 @@ class ActivationController:
     def _service_changed(self, key: Key) -> None:
         if reconciler := self._reconcilers.get(key):
             reconciler.enqueue()
+        # Most events are of pods that come and go, which change nothing about whose the Service is.
+        ours, config = self._services.our_slice(key), self._configs.get(key)
+        is_unassigned = ours is not None and (
+            config is None or (not config.autoscaler and config.target != ours.target)
+        )
+        if is_unassigned or (config and key not in self._services.services):
+            self._caches.changes.notify()
 
     def _pod_changed(self, namespace: str, labels: dict[str, str]) -> None:
         for reconciler in self._by_namespace.get(namespace, ()):
@@ -174,29 +204,65 @@ class ActivationController:
                     log.error("activators cannot connect: %s; check --link-listen and --link-certificates", error)
             await asyncio.sleep(1)
 
+    def _fence_of(self, key: Key, config: ServiceConfig) -> Fence | None:
+        """A Service goes with its RevisionSet, or else with its target."""
+        if not self._covers(key[0]):
+            return None
+        if config.is_of_a_set and (revision_set := self._caches.revision_sets.controller_of(SERVICES, *key)):
+            return self._ownership.of_name(*revision_set.identity[:2])
+        return self._ownership.of_target(key[0], config.target)
+
+    def _fence_of_stray(self, namespace: str, target: str) -> Fence | None:
+        """The replica with the target's Service would have taken the pod up."""
+        found = ((key, it) for key, it in self._configs.items() if (key[0], it.target.name) == (namespace, target))
+        if known := next(found, None):
+            return self._fence_of(*known)
+        return self._ownership.of_name(namespace, target) if self._covers(namespace) else None
+
     async def _keep_assigning(self) -> None:
-        began = time.monotonic()
+        settle_by = None
         try:
-            while True:
+            async for _ in self._caches.changes.follow(_RESYNC_SECONDS):
                 self._assign()
-                await asyncio.sleep(0.25)
+                if self._settled == self._shards.held.keys():
+                    settle_by = None
+                    continue
                 # One target that cannot be read must not keep every activator unready.
-                if all(it.state for it in self._reconcilers.values()) or time.monotonic() - began > _SETTLE_SECONDS:
-                    self._activators.settle()
-                with contextlib.suppress(KubeError):
-                    await self._remove_strays()
+                settle_by = settle_by or time.monotonic() + _SETTLE_SECONDS
+                if all(it.state for it in self._reconcilers.values()) or time.monotonic() > settle_by:
+                    self._settle(set(self._shards.held))
+                else:
+                    asyncio.get_running_loop().call_later(0.1, self._caches.changes.notify)
         finally:
             while self._reconcilers:
-                self._reconcilers.popitem()[1].stop(withdraw=False)
-            self._by_namespace, self._by_autoscaler = {}, {}
+                self._reconcilers.popitem()[1].stop(_keep)
+            self._by_namespace, self._by_autoscaler, self._configs, self._settled = {}, {}, {}, set()
+
+    def _settle(self, shards: set[int]) -> None:
+        self._settled = shards
+        self._activators.settle(shards, self._shards.count)
+
+    def _stop_others(self) -> None:
+        """The activators hear first which shards have gone, so that they keep those routes for the next owner."""
+        self._settle(self._settled & self._shards.held.keys())
+        for key, reconciler in list(self._reconcilers.items()):
+            if not self._covers(key[0]):
+                # While we look up another installation, or it takes over, requests still come to our activators.
+                self._stop(key, _keep)
+            elif not self._fence_of(key, reconciler.config):
+                self._stop(key, Route.disown)
+
+    def _stop(self, key: Key, end_route: Callable[[Route], None]) -> None:
+        (reconciler := self._reconcilers.pop(key)).stop(end_route)
+        if reconciler in (neighbours := self._by_namespace.get(key[0], [])):
+            neighbours.remove(reconciler)
+        if (autoscaler := reconciler.config.autoscaler) and self._by_autoscaler.get(autoscaler) is reconciler:
+            del self._by_autoscaler[autoscaler]
 
     def _assign(self) -> None:
         for key, reconciler in list(self._reconcilers.items()):
-            is_released = reconciler.state is not None and reconciler.state.phase is Phase.RELEASED
-            if is_released or not self._covers(key[0]):
-                # While we look up another installation, or it takes over, requests still come to our activators.
-                self._reconcilers.pop(key).stop(withdraw=is_released)
-        self._by_namespace, self._by_autoscaler = {}, {}
+            if reconciler.state is not None and reconciler.state.phase is Phase.RELEASED:
+                self._stop(key, Route.withdraw)
         before = {key: reconciler.config for key, reconciler in self._reconcilers.items()}
         configs = assign(self._caches, self._services, before, lambda it: not self._installations.is_releasing(it))
         for key, config in before.items():
@@ -204,26 +270,38 @@ class ActivationController:
             if key not in configs or (
                 config.ports is not None and config.autoscaler_uid != configs[key].autoscaler_uid
             ):
-                self._reconcilers.pop(key).stop(withdraw=True)
+                self._stop(key, Route.withdraw)
+            else:
+                self._reconcilers[key].follow(configs[key])
+        self._stop_others()
+        self._configs, self._by_namespace, self._by_autoscaler = configs, {}, {}
         for key, config in configs.items():
-            if not self._covers(key[0]):
-                continue
-            if (known := self._reconcilers.get(key)) is None:
-                router = Router(
-                    key,
-                    config,
-                    context=self._context,
-                    services=self._services,
-                    activators=self._activators,
-                    peers=self._reconcilers,
-                )
-                known = self._reconcilers[key] = ActivationReconciler(
-                    router, self._context, self._listers, self._managers
-                )
-            known.follow(config)
-            self._by_namespace.setdefault(key[0], []).append(known)
-            if config.autoscaler:
-                self._by_autoscaler[config.autoscaler] = known
+            if key not in self._reconcilers and self._fence_of(key, config):
+                self._start(key, config)
+            if ours := self._reconcilers.get(key):
+                self._by_namespace.setdefault(key[0], []).append(ours)
+                if config.autoscaler:
+                    self._by_autoscaler[config.autoscaler] = ours
+
+    def _start(self, key: Key, config: ServiceConfig) -> None:
+        router = Router(
+            key,
+            config,
+            context=self._context,
+            services=self._services,
+            activators=self._activators,
+            peers=self._reconcilers,
+        )
+        self._reconcilers[key] = behind(
+            lambda: self._fence_of(key, router.config),
+            lambda: ActivationReconciler(router, self._context, self._listers, self._managers),
+        )
+
+    async def _keep_removing_strays(self) -> None:
+        while True:
+            await asyncio.sleep(_STRAY_SECONDS / 5)
+            with contextlib.suppress(KubeError):
+                await self._remove_strays()
 
     async def _remove_strays(self) -> None:
         """Delete a first pod whose autoscaler has since turned to another target, or dropped its activation."""
@@ -233,7 +311,21 @@ class ActivationController:
                 ours, owner = self._by_namespace.get(namespace, ()), pod.lifecycle.woken_by
                 if any(it.config.autoscaler_uid == owner and it.selects(pod.labels) for it in ours):
                     continue
-                self._strays[pod.uid] = before.get(pod.uid, now)
+                find_fence = functools.partial(self._fence_of_first_pod, namespace, pod)
+                self._strays[pod.uid] = before.get(pod.uid, now) if find_fence() else now
                 if now - self._strays[pod.uid] > _STRAY_SECONDS:
-                    only_this = {"preconditions": {"uid": pod.uid}}
-                    await self._context.client.delete(PODS.path(namespace, pod.name), only_this)
+                    path, only_this = PODS.path(namespace, pod.name), {"preconditions": {"uid": pod.uid}}
+                    await run_behind(find_fence, functools.partial(self._context.client.delete, path, only_this))
+
+    def _fence_of_first_pod(self, namespace: str, pod: Pod) -> Fence | None:
+        """Only the replica with its autoscaler's Service can tell whether it is a stray."""
+        owner = pod.lifecycle.woken_by
+        found = [(key, it) for key, it in self._configs.items() if it.autoscaler_uid == owner and key[0] == namespace]
+        fences = [self._fence_of(*it) for it in found if it[1].is_wanted] or [
+            self._ownership.of_name(namespace, pod.name)
+        ]
+        return fences[0]
+
+
+def _keep(route: Route) -> None:
+    route.release_ports()

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from upswell.activation import lifecycle, standby
@@ -75,14 +76,14 @@ class ActivationReconciler:
             self.router.config = config
             self.enqueue()
 
-    def stop(self, *, withdraw: bool) -> None:
-        """Unless the route is withdrawn, the activators keep it for the next leader."""
+    def stop(self, end_route: Callable[[Route], None]) -> None:
+        """Unless `end_route` withdraws the route, the activators keep it for its next owner."""
         self._task.cancel()
         self._standby.stop()
         if self.wake_up:
             self.wake_up.task.cancel()
         if self.route:
-            self.route.withdraw() if withdraw else self.route.release_ports()
+            end_route(self.route)
 
     def enqueue(self) -> None:
         self._changed.set()
@@ -150,7 +151,7 @@ class ActivationReconciler:
 
     async def _run(self) -> None:
         failures = RepeatFilter()
-        while not (self.state and self.state.phase is Phase.RELEASED):
+        while True:
             self._changed.clear()
             try:
                 await self._reconcile()
@@ -159,6 +160,9 @@ class ActivationReconciler:
                 await failures.back_off(f"the Service {'/'.join(self.router.key)}", error)
             is_resizing = self._standby.run is not None and not self._standby.is_on_standby
             is_in_motion = is_resizing or (self.state and self.state.phase.is_drowsy)
+            if self.state and self.state.phase is Phase.RELEASED:
+                self._context.caches.changes.notify()
+                return
             await wait_at_most(self._changed, 0.25 if is_in_motion else 2 if self.waits_for_events else 1)
 
     async def _reconcile(self) -> None:
@@ -300,7 +304,7 @@ class ActivationReconciler:
         self.wake_up.task.add_done_callback(lambda _: self.enqueue())
 
     def _resume_wake_up(self) -> None:
-        """A first pod may be left from an earlier leader, or from a call whose answer was lost."""
+        """A first pod may be left from an earlier owner, or from a call whose answer was lost."""
         if self.config.is_wanted and not self._is_waking:
             for pod in self._context.caches.pods.first_pods(self.router.key[0]):
                 if pod.lifecycle.woken_by == self.config.autoscaler_uid and self.selects(pod.labels):

@@ -245,8 +245,12 @@ class Route(ABC):
         self.published = None
         self.release_ports()
 
+    def disown(self) -> None:
+        self._activators.disown(self.id)
+        self.release_ports()
+
     def release_ports(self) -> None:  # noqa: B027 (only a Service's route has any)
-        """Another leader may give them out."""
+        """Only the stored slice holds them from now on."""
 
 
 class RevisionRoute(Route):

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from upswell.activation import fan_out
 from upswell.activation.lifecycle import Mode
 from upswell.activation.ports import PORTS
 from upswell.api.target import TargetRef
@@ -19,12 +20,17 @@ from upswell.control.options import ActivationOptions
 from upswell.kube.client import KubeClient
 from upswell.runtime.conditions import Condition
 
-ACTIVATORS_PER_SERVICE = 3
 _OTHER_PORTS_AFTER = 3.0
 
 
 def choose_activators(
-    available: Iterable[Endpoint], chosen: Iterable[str], suitability: Mapping[str, int], seed: str, *, reconsider: bool
+    available: Iterable[Endpoint],
+    chosen: Iterable[str],
+    suitability: Mapping[str, int],
+    seed: str,
+    *,
+    reconsider: bool,
+    count: int = fan_out.LEAST,
 ) -> list[Endpoint]:
     """Those already chosen stay, unless we `reconsider` and a node suits the pod better. A hash spreads Services."""
     kept = set(chosen)
@@ -34,7 +40,7 @@ def choose_activators(
         return new and not reconsider, -suitability.get(activator.node, 0), new, spread
 
     ranked = sorted(available, key=rank)
-    best, rest = ranked[:ACTIVATORS_PER_SERVICE], ranked[ACTIVATORS_PER_SERVICE:]
+    best, rest = ranked[:count], ranked[count:]
     # Sleep empties the very nodes that suit the pod, and a node autoscaler may then remove them all at once.
     elsewhere = next((it for it in rest if not suitability.get(it.node)), None)
     if elsewhere and (reconsider or best[-1].uid not in kept) and all(suitability.get(it.node) for it in best):
@@ -64,6 +70,8 @@ class ServiceRoute(Route):
         )
         self._ports_chosen_at = -math.inf
         self.chosen = list(self.stored.endpoints) if self.stored else []
+        self._fan_out = fan_out.FanOut(len(self.chosen), now=time.monotonic())
+        self._chosen_for: object = None
         self.started_template = self.stored.template if self.stored else None
         self._ingress.last_pod = self.stored.last_pod if self.stored else None
         self.ports = self._recover_ports()
@@ -110,11 +118,19 @@ class ServiceRoute(Route):
         return None
 
     def choose(self, *, reconsider: bool = False) -> None:
-        available = self._available(self.service.families[0])
+        loads = [self.load(), *(route.load() for route, _ in self.split or ())]
+        rps, concurrency = sum(it.rps for it in loads), sum(it.concurrency for it in loads)
+        count = self._fan_out.count(rps=rps, concurrency=concurrency, now=time.monotonic())
+        inputs = count, self._activators.version, self.service.families, self.split is None, self.suitability
+        if inputs == self._chosen_for and not reconsider:
+            return
+        self._chosen_for, available = inputs, self._available(self.service.families[0])
         # With none to be had, those in the slice stay: they may have lost only their link to us.
         if available and self._activators.gathered:
             uids = (activator.uid for activator in self.chosen)
-            self.chosen = choose_activators(available, uids, self.suitability or {}, self.id, reconsider=reconsider)
+            self.chosen = choose_activators(
+                available, uids, self.suitability or {}, self.id, reconsider=reconsider, count=count
+            )
 
     async def store(self, autoscaler_uid: str, target: TargetRef, mode: Mode) -> None:
         """Write the slices that have changed. They name only activators that have acknowledged the route."""
@@ -128,7 +144,7 @@ class ServiceRoute(Route):
         template, last_pod = self.started_template, self._ingress.last_pod
         wanted = Slice(name, self.id, autoscaler_uid, target, dict(self.ports), endpoints, leaving, template, last_pod)
         await self._primary.write(wanted, self.service)
-        # A new leader looks only for primary slices, so a secondary one never exists alone.
+        # A new owner looks only for primary slices, so a secondary one never exists alone.
         if self._is_dual_stack and self.stored == wanted:
             endpoints, leaving = self._in_second_family(endpoints), self._in_second_family(leaving)
             secondary = replace(wanted, name=self._secondary.name, endpoints=endpoints, leaving=leaving)
@@ -176,6 +192,7 @@ class ServiceRoute(Route):
                 port in PORTS
                 and port not in ports.values()
                 and not any(isinstance(it, ServiceRoute) for it in allocator.holders(port))
+                and self._services.has_oldest_claim(self.service.identity[:2], port)
             ):
                 ports[name] = port
         self._hold(ports.values())

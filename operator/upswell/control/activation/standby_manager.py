@@ -1,6 +1,7 @@
 """Starting and ending the standbys of one target, and restoring the pods that no target looks after."""
 
 import asyncio
+import functools
 import logging
 import math
 import time
@@ -15,6 +16,7 @@ from upswell.control.activation.standby_run import StandbyRun
 from upswell.control.activation.wake_up import WakeContext
 from upswell.control.standby_pod import StandbyPod
 from upswell.kube.client import KubeError
+from upswell.kube.fence import Fence, run_behind
 from upswell.kube.informer import Identity
 from upswell.runtime.conditions import Condition
 from upswell.sources.pods import Pod
@@ -93,7 +95,7 @@ class StandbyManager:
         self.run = None
 
     def take_up_marked_pod(self) -> None:
-        """One may be left from an earlier leader. A RevisionSet's Service leaves that to its revisions."""
+        """One may be left from an earlier owner. A RevisionSet's Service leaves that to its revisions."""
         if self.run is None and self._router.config.split is None:
             marked = (pod for pod in self._observer.workload.pods if pod.standby and pod.uid not in self._managers)
             if pod := next(marked, None):
@@ -141,8 +143,13 @@ class StandbyManager:
         )
 
 
-async def restore_strays(context: WakeContext, managers: ManagersByPod, covers: Callable[[str], bool]) -> None:
-    """Runs while we lead. A pod's autoscaler may have been deleted with its Service, or turned to another target."""
+async def restore_strays(
+    context: WakeContext, managers: ManagersByPod, fence_of: Callable[[str, str], Fence | None]
+) -> None:
+    """`fence_of` takes a namespace and the name of a target.
+
+    A pod's autoscaler may have been deleted with its Service, or turned to another target.
+    """
     since, reported, pods = dict[Identity, float](), set[Identity](), context.caches.pods
 
     async def restore(identity: Identity) -> None:
@@ -159,8 +166,14 @@ async def restore_strays(context: WakeContext, managers: ManagersByPod, covers: 
 
     while True:
         await asyncio.sleep(1)
-        marked = (Identity(*key, pod.uid) for key in pods.on_standby if (pod := pods.named(*key)))
-        strays, now = [it for it in marked if it.uid not in managers and covers(it.namespace)], time.monotonic()
+        marked = ((key, pod) for key in pods.on_standby if (pod := pods.named(*key)) and pod.uid not in managers)
+        finders = {
+            Identity(*key, pod.uid): functools.partial(fence_of, key[0], pod.standby.mark.target)
+            for key, pod in marked
+            if pod.standby
+        }
+        strays, now = [it for it, find_fence in finders.items() if find_fence()], time.monotonic()
         since = {it: since.get(it, now) for it in strays}
         reported.intersection_update(strays)
-        await asyncio.gather(*(restore(it) for it in strays if now - since[it] > _STRAY_SECONDS))
+        due = (it for it in strays if now - since[it] > _STRAY_SECONDS)
+        await asyncio.gather(*(run_behind(finders[it], functools.partial(restore, it)) for it in due))

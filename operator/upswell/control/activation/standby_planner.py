@@ -94,7 +94,7 @@ class StandbyPlanner:
     def was_too_small(self, plan: Plan) -> None:
         self._least_cpu = _GROWTH * max(self._least_cpu, sum(size.request for size in plan.small.values()))
 
-    async def plan(self, pod: Json, settings: Standby, service: Service) -> Plan | None:
+    async def plan(self, pod: Json, settings: Standby, service: Service, target: str = "") -> Plan | None:
         """None if there is nothing that can be done."""
         if not is_serving(pod) or self._refuses(settings, standby_plan.requested_cpu(pod["spec"])):
             return None
@@ -102,7 +102,7 @@ class StandbyPlanner:
         sizes = await self._sizes(pod, settings) if self._may_try(Part.RESIZE) else {}
         suspend, resume, advice = hooks or (None, None, "")
         full, small = ({name: pair[index] for name, pair in sizes.items()} for index in (0, 1))
-        mark = Mark(pod["metadata"]["uid"], digest(settings), full, resume, suspending=hooks is not None)
+        mark = Mark(pod["metadata"]["uid"], digest(settings), full, resume, suspending=hooks is not None, target=target)
         return Plan(mark=mark, small=small, suspend=suspend, advice=advice) if hooks or sizes else None
 
     def _refuses(self, settings: Standby, own_cpu: int) -> bool:

@@ -16,7 +16,7 @@ from upswell.control.activation.standby_planner import Part, Plan, StandbyPlanne
 from upswell.control.activation.wake_up import WakeContext
 from upswell.control.replicas import Intent
 from upswell.control.standby_pod import StandbyPod, own_address, time_probe
-from upswell.kube.client import ApiError, Json, KubeError, NotLeaderError
+from upswell.kube.client import ApiError, FencedError, Json, KubeError
 from upswell.kube.informer import Identity
 from upswell.runtime.conditions import Condition
 from upswell.runtime.retry import RepeatFilter
@@ -171,7 +171,7 @@ class StandbyRun:
             try:
                 if (outcome := await self._do(action)) is None:
                     await asyncio.sleep(_PAUSE_SECONDS)
-            except NotLeaderError:
+            except FencedError:
                 await asyncio.sleep(_PAUSE_SECONDS)  # The Lease may yet be renewed.
             except Exception as error:
                 if not (isinstance(error, ApiError) and error.status == 409):  # The kubelet has written its status.
@@ -192,9 +192,10 @@ class StandbyRun:
         if (body := await self._pod.read()) is None:
             return Outcome.REFUSED
         if plan is None:
-            self.plan = (
-                await self._planner.plan(body, self.settings, route.service) if self.settings and route else None
-            )
+            if self.settings and route:
+                self.plan = await self._planner.plan(
+                    body, self.settings, route.service, self._router.config.target.name
+                )
             return Outcome.DONE if self.plan else Outcome.REFUSED
         return await self._change(action, body, plan)
 

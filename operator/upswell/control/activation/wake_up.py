@@ -19,7 +19,7 @@ from upswell.control.interfaces import Placer
 from upswell.control.options import ActivationOptions
 from upswell.control.recorder import Recorder
 from upswell.control.replicas import Intent, ReplicaWriter
-from upswell.kube.client import JSON_PATCH, ApiError, Json, KubeClient, KubeError, NotLeaderError
+from upswell.kube.client import JSON_PATCH, ApiError, FencedError, Json, KubeClient, KubeError
 from upswell.kube.errors import ignoring
 from upswell.kube.resources import PODS
 from upswell.link.beacon import beacon_command, new_secret
@@ -91,7 +91,7 @@ class WakeUp:
         if found:
             self._state = wake.recover(self._observe(), time.monotonic())
         self.task = asyncio.create_task(self._run())
-        self.task.add_done_callback(lambda _: context.twins.pop(self, None))
+        self.task.add_done_callback(lambda _: self._expect_no_twin())
 
     @property
     def uncounted(self) -> int:
@@ -115,7 +115,7 @@ class WakeUp:
                     succeeded = action if await self._do(action) else None
             except _FailedError as error:
                 failure = str(error)
-            except NotLeaderError:
+            except FencedError:
                 return
             except Exception as error:
                 await failures.back_off(f"waking {self._target.ref}", error)
@@ -131,7 +131,12 @@ class WakeUp:
         if observed.pod and observed.pod.beacon_failed:
             self._give_up_beacon(observed.pod.trouble or "")
         if self._state.has_own_cost:
-            self._context.twins.pop(self, None)
+            self._expect_no_twin()
+
+    def _expect_no_twin(self) -> None:
+        self._context.twins.pop(self, None)
+        if self._context.placer:
+            self._context.placer.twin_lock.release(self)
 
     def _pod(self) -> Pod | None:
         pod = self._context.caches.pods.named(self._namespace, self._name)
@@ -170,8 +175,10 @@ class WakeUp:
         match action:
             case Action.CREATE_POD:
                 return await self._create()
-            case Action.COUNT_POD | Action.SCALE_UP:
-                return await self._scale_up(keeps_first_pod=action is Action.COUNT_POD)
+            case Action.COUNT_POD:
+                return await self._has_room_for_twin() and await self._scale_up(keeps_first_pod=True)
+            case Action.SCALE_UP:
+                return await self._scale_up(keeps_first_pod=False)
             case Action.HAND_OVER:
                 return await self._hand_over()
             case Action.RESTORE_COST:
@@ -181,6 +188,18 @@ class WakeUp:
                 return True
             case Action.DELETE_POD:
                 return await self._delete()
+
+    async def _has_room_for_twin(self) -> bool:
+        """It is judged again once the twins of other replicas have come and gone."""
+        if (placer := self._context.placer) is None:
+            return True
+        placer.twin_lock.want(self, _TWIN_SECONDS)
+        if not await placer.twin_lock.wait(1):
+            return False
+        if self._twin_hazard()[0]:
+            placer.twin_lock.release(self)
+            return False
+        return True
 
     async def _create(self) -> bool:
         caches, autoscaler, ref, scale = self._context.caches, self._autoscaler, self._target.ref, self._target.scale
@@ -204,7 +223,7 @@ class WakeUp:
                 raise _FailedError(rollout.fallback_reason)
             manifest = first_pod.manifest(rollout.deployment, rollout.replica_set, autoscaler.identity)
             self._body = await self._place(placer, manifest, rollout.replica_set["metadata"]["uid"])
-        except NotLeaderError:
+        except FencedError:
             raise
         except KubeError as error:
             raise _FailedError(str(error)) from error

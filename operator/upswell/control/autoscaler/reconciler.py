@@ -23,7 +23,7 @@ from upswell.control.autoscaler.status_writer import StatusWriter
 from upswell.control.interfaces import ActivationView
 from upswell.control.recorder import Recorder
 from upswell.control.replicas import Intent, ReplicaWriter
-from upswell.kube.client import ApiError, KubeError, NotLeaderError
+from upswell.kube.client import ApiError, FencedError, KubeError
 from upswell.kube.discovery import NotScalableError
 from upswell.runtime import conditions, metrics
 from upswell.runtime.conditions import Condition
@@ -61,6 +61,7 @@ class AutoscalerReconciler:
         status: StatusWriter,
         hpa: HpaReconciler,
         new_collector: Callable[[Autoscaler, str], MetricCollector],
+        restore_history: Callable[[Autoscaler, MetricCollector], None],
         view_activation: Callable[[Autoscaler], ActivationView],
     ) -> None:
         self.autoscaler, self.status = autoscaler, status
@@ -69,6 +70,7 @@ class AutoscalerReconciler:
         self._caches, self._writer, self._recorder, self._pacer = caches, writer, recorder, pacer
         self._selector, self._hpa = selector, hpa
         self._new_collector, self._view_activation = new_collector, view_activation
+        self._restore_history = restore_history
         self._target: Target | None = None
         self._health, self._failures = PodHealth(), RepeatFilter()
         self._zero_is_ours = _zero_was_ours(autoscaler)
@@ -126,7 +128,7 @@ class AutoscalerReconciler:
                 if outcome := await self._reconcile():
                     await self.status.publish(outcome, self.collector.scalers if self.collector else None)
                 self._failures.is_new(None)
-            except NotLeaderError:
+            except FencedError:
                 continue
             except Exception as error:
                 self._failed(error)
@@ -193,6 +195,7 @@ class AutoscalerReconciler:
             self._stop_collecting()
             self.collector = self._new_collector(self.autoscaler, found.uid)
             self._restore_learning(self.collector, spec)
+            self._restore_history(self.autoscaler, self.collector)
         return await self._decide(self.collector, target, found) if self.collector.rounds else None
 
     def _restore_learning(self, collector: MetricCollector, spec: Spec) -> None:
@@ -345,7 +348,7 @@ class AutoscalerReconciler:
 
 
 def _zero_was_ours(autoscaler: Autoscaler) -> bool:
-    """Whether a zero that we find at the start is of the last leader's making."""
+    """Whether a zero that we find at the start is of an earlier owner's making."""
     stored, spec = autoscaler.stored_status, autoscaler.parsed.spec
     reasons = {it.get("reason") for it in (stored.get("hold", {}), *stored.get("conditions", ()))}
     # It may have stopped between switching the target off and saying so.

@@ -2,10 +2,11 @@
 
 A change of count or condition is written at once. Figures that merely drift share one small budget, so that
 a thousand autoscalers at rest do not load the API server. They take turns at it. Changes of rule have a queue of their
-own, and at most every other turn while figures wait.
+own, and at most every other turn while figures wait. A load that has really moved waits for no turn.
 """
 
 import itertools
+from collections.abc import Sequence
 
 from upswell.api.clock import parse_timestamp
 from upswell.kube.client import Json
@@ -17,6 +18,8 @@ _LARGE_DRIFT_AFTER = 3.5
 _SMALL_DRIFT_AFTER = 15.0
 _LARGE_DRIFT = 0.1
 _GAVE_UP_AFTER = 5.0
+_OVERDUE_AFTER = 45.0
+"""Chance rarely keeps an average off for this long. With the default window, status is then under 2 minutes behind."""
 _AT_ONCE = (
     "observedGeneration",
     "desiredScale",
@@ -26,6 +29,27 @@ _AT_ONCE = (
     "warnings",
     "scheduledBounds",
 )
+
+
+class Staleness:
+    """Tells when one autoscaler's written status has been wrong about its load or its rule for too long."""
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+
+    def is_overdue(self, written: Json, latest: Json, loads: Sequence[float | None], *, now: float) -> bool:
+        """`loads` are the present averages over the stable windows."""
+        has_moved = any(
+            load is not None
+            and abs(was.get("stable", load) - load) > _LARGE_DRIFT * max(was.get("stable", 0), was["target"])
+            for was, load in zip(written.get("metrics", ()), loads, strict=False)
+        )
+        is_stale = has_moved or written.get("hold", {}).get("reason") != latest.get("hold", {}).get("reason")
+        self._since = (now if self._since is None else self._since) if is_stale else None
+        return self._since is not None and now - self._since >= _OVERDUE_AFTER
+
+    def reset(self) -> None:
+        self._since = None
 
 
 class StatusLimiter:
@@ -78,12 +102,16 @@ class StatusLimiter:
         return uid in itertools.islice(in_turn, int(self._budget))
 
 
+def activation_essence(activation: Json) -> object:
+    return [activation.get(name) for name in ("state", "message", "activators", "lastWake")]
+
+
 def _essence(status: Json) -> object:
     return (
         [status.get(name) for name in _AT_ONCE],
         [status.get("capacityPool", {}).get(name) for name in ("name", "granted")],
         [(it["type"], it["status"], it.get("reason")) for it in status.get("conditions", ())],
-        [status.get("activation", {}).get(name) for name in ("state", "message", "activators", "lastWake")],
+        activation_essence(status.get("activation", {})),
         [(it.get("panicking"), "stable" in it, it.get("slotsBasis")) for it in status.get("metrics", ())],
     )
 

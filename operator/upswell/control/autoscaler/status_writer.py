@@ -8,7 +8,7 @@ from collections.abc import Callable
 from upswell.api.autoscaler import Parsed
 from upswell.cache.autoscalers import Autoscaler
 from upswell.control.autoscaler.status import Outcome, build_status
-from upswell.control.autoscaler.status_limiter import StatusLimiter
+from upswell.control.autoscaler.status_limiter import Staleness, StatusLimiter, activation_essence
 from upswell.control.recorder import Recorder
 from upswell.kube.client import JSON_PATCH, Json, KubeClient
 from upswell.kube.errors import ignoring
@@ -42,6 +42,7 @@ class StatusWriter:
         self._why, self._built_at = "", -math.inf
         self._written = autoscaler.stored_status
         self._written_at = -math.inf
+        self._staleness = Staleness()
         self._echo: Json | None = None
         """What the API server kept of the last write. AIBrix's CRD drops the fields that are only ours."""
 
@@ -52,29 +53,37 @@ class StatusWriter:
     async def publish(self, outcome: Outcome, scalers: ScalerSet | None) -> None:
         now = time.monotonic()
         summary = self._summary_of(outcome, scalers, now)
-        if summary is not None and summary == self._summary:
+        loads = [it.stable for it in scalers.scalers.values()] if scalers else []
+        is_overdue = self._staleness.is_overdue(self._written, self.latest, loads, now=now)
+        if summary is not None and summary == self._summary and not is_overdue:
             # Building a status costs more than the decision did, and at most its figures would differ.
             must_wait = self._limiter.must_wait(self._autoscaler.identity.uid, now=now)
             is_same = outcome.why == self._why and now - self._built_at < _REBUILD_SECONDS
             if is_same if must_wait is None else must_wait:
                 return
         self._summary = None
-        await self._build_and_write(outcome, scalers, now)
+        await self._build_and_write(outcome, scalers, now, is_overdue=is_overdue)
         self._summary, self._why, self._built_at = summary, outcome.why, now
 
     def _summary_of(self, outcome: Outcome, scalers: ScalerSet | None, now: float) -> object:
         """All that a status at rest depends on, but for figures. None for any other status."""
         autoscaler, decision = self._autoscaler, outcome.decision
-        if not decision or not scalers or outcome.activation or now - self._written_at <= _ECHO_SECONDS:
+        if not decision or not scalers or now - self._written_at <= _ECHO_SECONDS:
             return None
+        sleep = outcome.activation
         return (
+            sleep
+            and (sleep.able, sleep.wakeable, sleep.warnings, sleep.standby, activation_essence(sleep.status or {})),
+            sleep and sleep.status and sleep.status.get("held"),
             (autoscaler.parsed, autoscaler.generation, autoscaler.stored_status, scalers.schedule, autoscaler.history),
             (outcome.able, outcome.metrics, outcome.serving, outcome.replicas, outcome.grant),
             (decision.replicas, decision.step.rule, decision.state.ready),
             [(it.panicking, it.sampled_at is None, it.has_lapsed(now=now)) for it in scalers.scalers.values()],
         )
 
-    async def _build_and_write(self, outcome: Outcome, scalers: ScalerSet | None, now: float) -> None:
+    async def _build_and_write(
+        self, outcome: Outcome, scalers: ScalerSet | None, now: float, *, is_overdue: bool
+    ) -> None:
         before = self.latest
         is_edited = self._described is not self._autoscaler.parsed
         self.latest = self._sign(build_status(self._autoscaler, outcome, scalers, before, is_edited=is_edited))
@@ -85,9 +94,14 @@ class StatusWriter:
         # An edit of an annotation changes the settings, but not the generation.
         is_retuned = self._written.get("effectiveSpec") != self.latest.get("effectiveSpec")
         uid = self._autoscaler.identity.uid
-        if is_retuned or self._limiter.allows(uid, self._written, self.latest, written_at=self._written_at, now=now):
+        if (
+            is_retuned
+            or is_overdue
+            or self._limiter.allows(uid, self._written, self.latest, written_at=self._written_at, now=now)
+        ):
             await self._write(self.latest)
             self._written, self._written_at = self.latest, now
+            self._staleness.reset()
 
     async def _write(self, status: Json) -> None:
         namespace, name, uid = self._autoscaler.identity

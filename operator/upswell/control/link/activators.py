@@ -1,4 +1,4 @@
-"""The activators as the leader sees them: it publishes routes to them, and reads their load."""
+"""The activators as a replica sees them: it publishes its routes to them, and reads their load."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from upswell.control.link.records import Assignment, Load, RouteState, Session, Timeline
+from upswell.control.link.replica import Replica
 from upswell.control.link.server import LinkServer
 from upswell.control.link.sources import SourcesFeed
 from upswell.control.link.trust import Activator, Authenticator
@@ -23,9 +24,10 @@ from upswell.network.source_sets import SourceSets
 log = logging.getLogger(__name__)
 
 GATHERING_SECONDS = 2.0
-"""The time that activators need to find a new leader."""
+"""The time that activators need to find a new replica."""
 _SWEEP_SECONDS = 1.0
 _POD_CHECK_SECONDS = 300.0
+_NOTHING_SETTLED = messages.Synced(shards=())
 
 
 class Listener(Protocol):
@@ -45,35 +47,46 @@ class Listener(Protocol):
 
 
 class Activators:
-    """The leader's end of the link. `namespace` and `service_account` are those of the activators' pods."""
+    """One replica's end of the link. `namespace` and `service_account` are those of the activators' pods."""
 
     def __init__(
-        self, kube: KubeClient, listener: Listener, source_sets: SourceSets, *, namespace: str, service_account: str
+        self,
+        kube: KubeClient,
+        listener: Listener,
+        source_sets: SourceSets,
+        replica: Replica,
+        *,
+        namespace: str,
+        service_account: str,
     ) -> None:
         self.gathered = False
-        """Activators have had time to find this leader, so one that is not `available` is really missing."""
+        """Activators have had time to find this replica, so one that is not `available` is really missing."""
         self._authenticator = Authenticator(kube, namespace, service_account)
         self._listener = listener
         self._sessions: dict[str, Session] = {}
         self._routes: dict[str, RouteState] = defaultdict(RouteState)
-        self._settled = False
-        self._source_sets = source_sets
+        self.version = 0
+        """It changes whenever `available` may have."""
+        self._settled = _NOTHING_SETTLED
+        self._source_sets, self._replica = source_sets, replica
+        replica.subscribe(self._send_peers)
         SourcesFeed(source_sets, lambda: self._sessions.values())
 
     async def serve(self, host: str, port: int, certificates: Path) -> None:
-        """Run while leading. When cancelled it forgets everything. Raises OSError if it cannot listen."""
+        """Run while taking part. When cancelled it forgets everything. Raises OSError if it cannot listen."""
         tasks = [asyncio.create_task(each) for each in (self._gather(), self._ping(), self._sweep())]
         try:
-            await LinkServer(self._authenticator, certificates, self._run_session).serve(host, port)
+            await LinkServer(self._authenticator, certificates, self._run_session, self._replica).serve(host, port)
         finally:
             for task in tasks:
                 task.cancel()
             self._sessions, self._routes = {}, defaultdict(RouteState)
-            self._settled = self.gathered = False
+            self._settled, self.gathered = _NOTHING_SETTLED, False
+            self._replica.take_all_shards(False)
 
     def available(self, *, splitting: bool = False) -> list[Activator]:
         """During an upgrade, only the new ones are of use for `splitting` a route between revisions."""
-        sessions = (it for it in self._sessions.values() if it.takes_sources or not splitting)
+        sessions = (it for it in self._sessions.values() if it.follows_shards or not splitting)
         return [it.activator for it in sessions if it.activator and it.channel and not it.draining]
 
     def publish(
@@ -93,7 +106,8 @@ class Activators:
         state.reports_requests = reports_requests
         if state.route is None:
             named = [self._sessions.setdefault(uid, Session(uid, name, now)) for uid, name in (earlier or {}).items()]
-            state.take_over(route, [session for session in named if session.channel is None], now)
+            unheard = [session for session in named if session.uid not in state.reports()]
+            state.take_over(route, unheard, now, self._replica.term)
         elif (state.route, state.to) == (route, to):
             return
         state.route, state.to = route, to
@@ -108,10 +122,20 @@ class Activators:
                 assignment.sent, assignment.announced = None, False
                 assignment.session.send(messages.Retire(route_id))
 
-    def settle(self) -> None:
-        """Declare that every route has been published. Any other is withdrawn, and activators may turn ready."""
-        if not self._settled:
-            self._settled = True
+    def disown(self, route_id: str) -> None:
+        """Leave the route as it is, for another replica to take up."""
+        if self._published(route_id).route:
+            for assignment in self._routes.pop(route_id).assignments.values():
+                if assignment.session.follows_shards:
+                    assignment.session.send(messages.Disown(route_id))
+
+    def settle(self, shards: Iterable[int] = (0,), shard_count: int = 1) -> None:
+        """Declare that every route of these shards has been published.
+
+        Once all shards are settled, on whichever replicas, activators retire any other route and turn ready.
+        """
+        if (settled := messages.Synced(tuple(sorted(shards)), shard_count)) != self._settled:
+            self._settled = settled
             for session in self._sessions.values():
                 self._sync(session)
 
@@ -149,7 +173,7 @@ class Activators:
             if (session := self._sessions.get(uid)) and session.activator and session.channel:
                 assignment = state.assign(session) if uid in state.to else state.assignments.get(uid)
                 if assignment:
-                    assignment.send(state.route, state.source_sets, retiring=uid not in state.to)
+                    assignment.send(state.route, state.source_sets, retiring=uid not in state.to, term=state.term)
                     self._announce(state.route.id, session.activator.node, assignment)
         if state.route.max_concurrency and not state.rebalance_due:
             state.rebalance_due = True
@@ -162,17 +186,34 @@ class Activators:
         assignment.announced = wanting
 
     def _sync(self, session: Session) -> None:
-        for route_id, state in self._routes_of(session).items():
-            if state.route is None:
-                session.send(messages.Retire(route_id))
-        session.send(messages.Synced())
+        if session.follows_shards:
+            session.send(self._settled)
+        elif len(self._settled.shards) == self._settled.shard_count:
+            for route_id, state in self._routes_of(session).items():
+                if state.route is None:
+                    session.send(messages.Retire(route_id))
+            session.send(messages.Synced())
 
-    async def _run_session(self, activator: Activator, channel: Channel[messages.Up], takes_sources: bool) -> None:
+    def _send_peers(self) -> None:
+        peers = messages.Peers(self._replica.peers())
+        for session in self._sessions.values():
+            if session.follows_shards:
+                session.send(peers)
+
+    def _serve_older_activators(self) -> None:
+        """They follow the leader alone, which must then have every route."""
+        older = [it for it in self._sessions.values() if it.activator and not it.follows_shards]
+        self._replica.take_all_shards(bool(older) and self._replica.leads)
+        for session in older if not self._replica.leads else ():
+            if session.channel:
+                self._disconnect(session)
+
+    async def _run_session(self, activator: Activator, channel: Channel[messages.Up], follows_shards: bool) -> None:
         """Read an activator's messages until it ends, loses this connection, or replaces it with another."""
         first = await channel.receive()
         if not isinstance(first, messages.Report):
             raise LinkError("the first message is not a report")
-        session = self._connect(activator, channel, first, takes_sources)
+        session = self._connect(activator, channel, first, follows_shards)
         log.info("the activator on %s is connected", activator.node)
         check_at = time.monotonic() + _POD_CHECK_SECONDS * random.uniform(0.5, 1)
         try:
@@ -194,18 +235,21 @@ class Activators:
                 self._disconnect(session)
 
     def _connect(
-        self, activator: Activator, channel: Channel[messages.Up], first: messages.Report, takes_sources: bool
+        self, activator: Activator, channel: Channel[messages.Up], first: messages.Report, follows_shards: bool
     ) -> Session:
         session = self._sessions.setdefault(activator.uid, Session(activator.uid, activator.name, time.monotonic()))
         self._disconnect(session)
-        session.activator, session.channel, session.takes_sources = activator, channel, takes_sources
+        session.activator, session.channel, session.follows_shards = activator, channel, follows_shards
         first.dropped = list(self._routes_of(session).keys() - {report.id for report in first.routes})
         self._receive(session, activator.node, first)
         for state in self._routes.values():
             if session.uid in state.to:
                 self._update(state, [session.uid])
-        if self._settled:
-            self._sync(session)
+        self._sync(session)
+        if follows_shards:
+            session.send(messages.Peers(self._replica.peers()))
+        else:
+            self._serve_older_activators()
         return session
 
     def _disconnect(self, session: Session) -> None:
@@ -213,6 +257,7 @@ class Activators:
         if session.channel:
             session.channel.abort()
         session.channel, session.source_sets = None, set()
+        self.version += 1
         for state in self._routes_of(session).values():
             state.assignments[session.uid].disconnect()
             self._update(state)
@@ -231,6 +276,7 @@ class Activators:
             _soon(self._listener.first_byte, message.route_id, Timeline(node, *(now - age for age in ages)))
         elif isinstance(message, messages.Report):
             changed, session.draining = session.draining != message.draining, message.draining
+            self.version += changed
             for route_id in message.dropped:
                 changed |= self._routes[route_id].drop(session.uid)
                 self._update(self._routes[route_id])
@@ -260,6 +306,7 @@ class Activators:
     async def _gather(self) -> None:
         await asyncio.sleep(GATHERING_SECONDS)
         self.gathered = True
+        self.version += 1
         for state in self._routes.values():
             self._update(state)
         _soon(self._listener.changed)
@@ -277,6 +324,7 @@ class Activators:
             for route_id in [key for key, state in self._routes.items() if not (state.route or state.assignments)]:
                 del self._routes[route_id]
             self._drop_unused_sources()
+            self._serve_older_activators()
             for session in [session for session in self._sessions.values() if session.channel is None]:
                 with contextlib.suppress(KubeError):
                     if self._routes_of(session) and await self._authenticator.may_be_serving(session.name, session.uid):

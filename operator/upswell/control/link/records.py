@@ -1,4 +1,4 @@
-"""What the leader knows of each activator and each route."""
+"""What a replica knows of each activator and each route."""
 
 import math
 from collections import Counter
@@ -26,7 +26,7 @@ class Load:
     """Held and in flight, averaged over the last second."""
     rps: float = 0.0
     idle: float = 0.0
-    """Seconds since `active_at`, and at most since this leader first published the route."""
+    """Seconds since `active_at`, and at most since this replica first published the route."""
     active_at: float | None = None
     """When a request was last held or in flight, or a TCP relay carried bytes."""
     per_pod: dict[str, int] = field(default_factory=dict)
@@ -38,7 +38,7 @@ class Load:
     timed_out_at: float | None = None
     """When a request last ran out of `holdTimeout`."""
     tally: Tally = Tally()  # noqa: RUF009
-    """Since this leader first heard of the route."""
+    """Since this replica first heard of the route."""
     held_since: float | None = None
     holding_nodes: tuple[str, ...] = ()
     """The nodes on which requests are held, starting with the longest wait."""
@@ -50,7 +50,7 @@ class Load:
 
 @dataclass(frozen=True, slots=True)
 class Timeline:
-    """One wake-up as an activator saw it, on the leader's monotonic clock."""
+    """One wake-up as an activator saw it, on this replica's monotonic clock."""
 
     node: str
     seen: float
@@ -68,7 +68,7 @@ class Session:
     activator: Activator | None = None
     channel: Channel[Up] | None = None
     draining: bool = False
-    takes_sources: bool = False
+    follows_shards: bool = False
     source_sets: set[SourceSet] = field(default_factory=set)
     """Those that it has been sent on this connection, and whose changes it gets."""
 
@@ -77,7 +77,7 @@ class Session:
             self.channel.send(message)
 
     def follow(self, source_sets: frozenset[SourceSet]) -> None:
-        for each in source_sets - self.source_sets if self.takes_sources else ():
+        for each in source_sets - self.source_sets if self.follows_shards else ():
             self.source_sets.add(each)
             self.send(SetSources(each.key, each.sources.ranges, list(each.addresses)))
 
@@ -101,12 +101,12 @@ class Assignment:
     source_sets: frozenset[SourceSet] = frozenset()
     """Those of the route as last sent. The activator needs them even after the route has been withdrawn."""
 
-    def send(self, route: Route, source_sets: frozenset[SourceSet], *, retiring: bool) -> None:
+    def send(self, route: Route, source_sets: frozenset[SourceSet], *, retiring: bool, term: int = 0) -> None:
         if self.sent != (route, retiring):
             self.sent, self.source_sets = (route, retiring), source_sets
             self.session.follow(source_sets)
             self.serial += 1
-            self.session.send(SetRoute(self.serial, route, retiring, self.allocation.serial))
+            self.session.send(SetRoute(self.serial, route, retiring, self.allocation.serial, term))
 
     def connections(self, now: float) -> int:
         if (report := self.report) is None:
@@ -128,6 +128,7 @@ class RouteState:
     source_sets: frozenset[SourceSet] = frozenset()
     to: frozenset[str] = frozenset()
     assignments: dict[str, Assignment] = field(default_factory=dict)
+    term: int = 0
     since: float = 0.0
     active_at: float = -math.inf
     timed_out_at: float = -math.inf
@@ -135,16 +136,16 @@ class RouteState:
     reports_requests: bool = False
     rebalance_due: bool = False
     unknown: slots.Allocation = field(default_factory=slots.Allocation)
-    """What the last leader may have granted to activators that have not reported to this one."""
+    """What the last owner may have granted to activators that have not reported to this one."""
     awaited: set[str] = field(default_factory=set)
     """Those of them that the stored slices name."""
 
-    def take_over(self, route: Route, unlinked: list[Session], now: float) -> None:
-        """Start by assuming that the `unlinked` activators are serving the route, and that every slot is taken."""
-        self.since = now
+    def take_over(self, route: Route, unheard: list[Session], now: float, term: int = 0) -> None:
+        """Start by assuming that the `unheard` activators are serving the route, and that every slot is taken."""
+        self.since, self.term = now, term
         self.unknown.reserved = Counter({pod.uid: route.max_concurrency for pod in route.pods})
-        self.awaited = {session.uid for session in unlinked}
-        for session in unlinked:
+        self.awaited = {session.uid for session in unheard}
+        for session in unheard:
             self.assign(session)
 
     def assign(self, session: Session) -> Assignment:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from upswell.control.link.replica import Replica
 from upswell.control.link.trust import Activator, Authenticator, NotYetError, UntrustedError
 from upswell.http.sockets import listening_socket
 from upswell.kube.client import KubeError
@@ -28,13 +29,14 @@ _REFUSAL_SECONDS = 1.0
 _LOG_SECONDS = 10.0
 
 Handler = Callable[[Activator, Channel[Up], bool], Awaitable[None]]
-"""Its last argument is whether the activator takes source sets."""
+"""Its last argument is whether the activator follows shards."""
 
 
 class LinkServer:
     """Accepts TLS connections, authenticates them, and passes each activator's channel to the handler."""
 
-    def __init__(self, authenticator: Authenticator, certificates: Path, handler: Handler) -> None:
+    def __init__(self, authenticator: Authenticator, certificates: Path, handler: Handler, replica: Replica) -> None:
+        self._replica = replica
         self._authenticator = authenticator
         self._files = certificates / "tls.crt", certificates / "tls.key"
         self._handler = handler
@@ -83,8 +85,8 @@ class LinkServer:
             self._anonymous.pop(task, None)
             if activator := await self._admit(channel, hello, address):
                 self._forget(task)
-                channel.send(Welcome())
-                await self._handler(activator, channel, isinstance(hello, Hello) and hello.takes_sources)
+                channel.send(Welcome(self._replica.identity))
+                await self._handler(activator, channel, isinstance(hello, Hello) and hello.follows_shards)
         except (OSError, LinkError) as error:
             log.debug("a link from %s ended early: %s", address, error)
         except Exception:
@@ -108,6 +110,8 @@ class LinkServer:
         try:
             if not isinstance(hello, Hello) or hello.version != VERSION:
                 raise UntrustedError(f"the operator speaks version {VERSION} of the link")
+            if not (hello.follows_shards or self._replica.leads):
+                raise NotYetError("this replica is not the leader")
             return await self._review(hello.token)
         except NotYetError as error:
             channel.send(Refused(str(error)))
@@ -123,7 +127,7 @@ class LinkServer:
         return None
 
     async def _review(self, token: str) -> Activator:
-        """Callers keep their places in the queue, or the activators that find a new leader would evict each other."""
+        """Callers keep their places in the queue, or the activators that find a new replica would evict each other."""
         if self._awaiting_review >= MAX_AWAITING_REVIEW:
             raise NotYetError("the operator is busy admitting other activators")
         self._awaiting_review += 1

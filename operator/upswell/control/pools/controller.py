@@ -1,10 +1,11 @@
-"""Finds each CapacityPool's members, and keeps dividing the pools while this replica leads."""
+"""Finds each CapacityPool's members, and keeps dividing the pools in this replica's shards."""
 
 import asyncio
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from upswell.api.capacity_pool import PoolSpec, overlap_problem
 from upswell.api.clock import timestamp
@@ -19,8 +20,10 @@ from upswell.control.pools.division import Division
 from upswell.control.pools.members import TrackedMember
 from upswell.control.pools.templates import Templates
 from upswell.control.recorder import Recorder
+from upswell.control.sharding.ownership import Ownership
 from upswell.kube.client import JSON_PATCH, Json, KubeClient
 from upswell.kube.errors import ignoring
+from upswell.kube.fence import Fence, run_behind
 from upswell.kube.resources import CAPACITY_POOLS
 from upswell.runtime import conditions
 from upswell.runtime.conditions import Condition
@@ -49,12 +52,13 @@ class PoolController:
         placer: Placer,
         recorder: Recorder,
         installations: Installations,
+        ownership: Ownership,
         watched: tuple[str, ...],
         view_sleep: Callable[[Autoscaler], SleepView],
     ) -> None:
         self.divisions: dict[Pool, Division] = {}
         self._client, self._caches, self._pools, self._placer = client, caches, caches.pools, placer
-        self._installations, self._watched = installations, watched
+        self._installations, self._ownership, self._watched = installations, ownership, watched
         self._new_division: Callable[[Pool], Division] = lambda pool: Division(
             pool, caches, placer.cluster, recorder, view_sleep
         )
@@ -64,10 +68,10 @@ class PoolController:
         self._has_new_target = asyncio.Event()
         self._divided_at = -math.inf
         caches.autoscalers.subscribe(self._pools.forget)
+        ownership.subscribe(self._drop_others)
 
-    async def lead(self) -> None:
-        """Runs for one term of leadership."""
-        await self._caches.listed.wait()
+    async def run(self) -> None:
+        """Runs for as long as this replica takes part."""
         self._divided_at = time.monotonic()
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -76,10 +80,20 @@ class PoolController:
         finally:
             self.divisions.clear()
             for pool in self._pools:
-                pool.status = {}  # Another leader will have written a newer one.
+                pool.status = {}  # Another replica will have written a newer one.
             self._targets, self._members = {}, {}
             for autoscaler in self._caches.autoscalers:
                 self._pools.forget(autoscaler)
+
+    def _drop_others(self) -> None:
+        """At once, or a grant could outlast the divisions of another replica."""
+        for pool in [it for it in self.divisions if not self._is_ours(it)]:
+            del self.divisions[pool]
+            pool.status = {}
+        for key in [key for key in self._members if key[0] not in self.divisions]:
+            del self._members[key]
+            self._pools.forget(key[1])
+        self._pools.changed.set()
 
     async def _keep_dividing(self) -> None:
         failures = RepeatFilter()
@@ -99,6 +113,7 @@ class PoolController:
         pools = [pool for pool in self._pools if self._is_ours(pool)]
         for pool in self.divisions.keys() - {*pools}:
             del self.divisions[pool]
+            pool.status = {}
         if not (pools or self._targets):
             self._divided_at = now
             return
@@ -139,7 +154,11 @@ class PoolController:
     def _is_ours(self, pool: Pool) -> bool:
         """A pool of namespaces that are all another installation's is left to that one."""
         spec = pool.parsed.spec
-        return spec is None or any(self._acts_in(namespace) for namespace in spec.namespaces)
+        is_served = spec is None or any(self._acts_in(namespace) for namespace in spec.namespaces)
+        return is_served and self._fence_of(pool) is not None
+
+    def _fence_of(self, pool: Pool) -> Fence | None:
+        return self._ownership.of_pool(pool.identity.name, pool.parsed.spec.namespaces if pool.parsed.spec else ())
 
     def _acts_in(self, namespace: str) -> bool:
         return (not self._watched or namespace in self._watched) and self._installations.acts_in(namespace)
@@ -166,7 +185,8 @@ class PoolController:
         for autoscaler in self._caches.autoscalers:
             # kopf can deliver a new one before our own watch does, and it must not be exempt when that catches up.
             namespace = autoscaler.identity.namespace
-            if not (self._pools.covers(namespace) and self._caches.autoscalers.exists(autoscaler)):
+            is_ours = self._pools.covers(namespace) and self._ownership.of_autoscaler(autoscaler)
+            if not (is_ours and self._caches.autoscalers.exists(autoscaler)):
                 self._pools.forget(autoscaler)
                 continue
             if namespace in by_namespace and (target := self._target_of(autoscaler)):
@@ -225,7 +245,7 @@ class PoolController:
             for pool in list(self.divisions):
                 if pool.status and pool.status != pool.stored_status:
                     try:
-                        await self._write(pool)
+                        await run_behind(partial(self._fence_of, pool), partial(self._write, pool))
                     except Exception as error:
                         await failures.back_off(f"the status of the CapacityPool {pool.identity.name}", error)
             await asyncio.sleep(_STATUS_SECONDS)

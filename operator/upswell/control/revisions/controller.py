@@ -1,4 +1,4 @@
-"""Runs a reconciler for every RevisionSet while this replica leads."""
+"""Runs a reconciler for every RevisionSet in this replica's shards."""
 
 import asyncio
 import functools
@@ -11,11 +11,13 @@ from upswell.control.interfaces import SplitView
 from upswell.control.revisions.orphans import OrphanSweep
 from upswell.control.revisions.reconciler import RevisionSetReconciler
 from upswell.control.scalers import MultiScaler
-from upswell.kube.client import KubeClient, NotLeaderError
+from upswell.control.sharding.ownership import Ownership
+from upswell.kube.client import KubeClient
+from upswell.kube.fence import Fence, behind
 from upswell.runtime.events import EventRecorder
 from upswell.runtime.retry import RepeatFilter
 
-_LOOK_EVERY = 0.25
+_RESYNC_SECONDS = 5.0
 _SWEEP_EVERY = 15.0
 
 
@@ -30,40 +32,46 @@ class RevisionSetController:
         scalers: MultiScaler,
         events: EventRecorder,
         installations: Installations,
+        ownership: Ownership,
         view_split: Callable[[RevisionSet], SplitView],
     ) -> None:
         self.reconcilers: dict[RevisionSet, RevisionSetReconciler] = {}
-        self._caches, self._installations = caches, installations
+        self._caches, self._ownership = caches, ownership
         self._orphans = OrphanSweep(client, caches.revision_sets, installations.acts_in)
         self._new_reconciler = functools.partial(
             RevisionSetReconciler, client=client, caches=caches, scalers=scalers, events=events, view_split=view_split
         )
+        ownership.subscribe(self._stop_others)
 
-    async def lead(self) -> None:
-        """Runs for one term of leadership."""
-        await self._caches.listed.wait()
-        sweeping = asyncio.create_task(self._sweep())
+    async def run(self) -> None:
+        """Runs for as long as this replica takes part."""
         try:
-            while True:
-                living = (it for it in self._caches.revision_sets if not it.deleting)
-                ours = {it for it in living if self._installations.acts_in(it.identity.namespace)}
-                for revision_set in self.reconcilers.keys() - ours:
-                    self.reconcilers.pop(revision_set).stop()
-                for revision_set in ours - self.reconcilers.keys():
-                    self.reconcilers[revision_set] = self._new_reconciler(revision_set)
-                await asyncio.sleep(_LOOK_EVERY)
+            async for _ in self._caches.changes.follow(_RESYNC_SECONDS):
+                self._stop_others()
+                for revision_set in self._caches.revision_sets:
+                    if revision_set not in self.reconcilers and self._fence_of(revision_set):
+                        find_fence = functools.partial(self._fence_of, revision_set)
+                        start = functools.partial(self._new_reconciler, revision_set)
+                        self.reconcilers[revision_set] = behind(find_fence, start)
         finally:
-            sweeping.cancel()
             while self.reconcilers:
                 self.reconcilers.popitem()[1].stop()
 
-    async def _sweep(self) -> None:
+    async def sweep(self) -> None:
+        """Runs on the leader, since what a deleted RevisionSet has left belongs to no shard."""
         failures = RepeatFilter()
         while True:
             await asyncio.sleep(_SWEEP_EVERY)
             try:
                 await self._orphans.run()
-            except NotLeaderError:
-                return
             except Exception as error:
                 await failures.back_off("deleting what a RevisionSet left behind", error)
+
+    def _fence_of(self, revision_set: RevisionSet) -> Fence | None:
+        namespace, name, _ = revision_set.identity
+        is_living = self._caches.revision_sets.get(namespace, name) is revision_set and not revision_set.deleting
+        return self._ownership.of_name(namespace, name) if is_living else None
+
+    def _stop_others(self) -> None:
+        for revision_set in [it for it in self.reconcilers if not self._fence_of(it)]:
+            self.reconcilers.pop(revision_set).stop()

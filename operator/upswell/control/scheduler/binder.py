@@ -9,7 +9,8 @@ from upswell.api.text import printable
 from upswell.control.scheduler.cache import SchedulerCache
 from upswell.control.scheduler.preemption import Preemptor, event_subject
 from upswell.control.scheduler.queue import SchedulingQueue
-from upswell.kube.client import STRATEGIC_PATCH, ApiError, KubeClient, KubeError, NotLeaderError
+from upswell.control.sharding.lock import Lock
+from upswell.kube.client import STRATEGIC_PATCH, ApiError, FencedError, KubeClient, KubeError
 from upswell.kube.resources import PODS
 from upswell.placement.filters import Filter
 from upswell.placement.node_info import PodState
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _CONCURRENT_WRITES = 32
 _MAX_BATCH_SECONDS = 0.02
+_LOCK_SECONDS = 0.25
 _MAX_RETRY_AFTER = 60.0
 _MAX_MESSAGE_LENGTH = 1024
 
@@ -40,7 +42,9 @@ class Binder:
         cache: SchedulerCache,
         queue: SchedulingQueue,
         preemptor: Preemptor,
+        lock: Lock,
     ) -> None:
+        self._lock = lock
         self._client = client
         self._events = events
         self._cache = cache
@@ -58,12 +62,15 @@ class Binder:
                     active = await self._queue.wait()
                 while not self._cache.synced or time.monotonic() < self._throttled_until:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
-                self._batch_seconds = 0.0
-                while active and not slots.locked():
-                    await slots.acquire()
-                    attempts.create_task(self._attempt_next()).add_done_callback(lambda _: slots.release())
-                    active -= 1
-                await asyncio.sleep(0)  # The attempts take their pods before we look at the queue again.
+                with self._lock.wanted():
+                    if not await self._lock.wait(_LOCK_SECONDS):
+                        continue
+                    self._batch_seconds = 0.0
+                    while active and not slots.locked():
+                        await slots.acquire()
+                        attempts.create_task(self._attempt_next()).add_done_callback(lambda _: slots.release())
+                        active -= 1
+                    await asyncio.sleep(0)  # The attempts take their pods, and reserve their room, before we go on.
 
     async def _attempt_next(self) -> None:
         # Slow decisions end a batch early, so that the rest of the operator gets its turn.
@@ -79,7 +86,7 @@ class Binder:
             status = error.status if isinstance(error, ApiError) else 0
             result = {404: "conflict", 409: "conflict", 429: "throttled"}.get(status, "error")
             PLACEMENTS.labels(result).inc()
-            is_routine = result != "error" or isinstance(error, NotLeaderError)
+            is_routine = result != "error" or isinstance(error, FencedError)
             log.log(logging.DEBUG if is_routine else logging.WARNING, "cannot place %s for now: %s", pod, error)
             self._queue.done(pod.uid, failed=True, at_least=_retry_after(error))
         except Exception:  # One odd pod must not stop the others.

@@ -40,10 +40,13 @@ class SchedulerCache:
     ) -> None:
         self.cluster = cluster
         self.taken_over = asyncio.Event()
-        """Set once this leader has reserved what the last one bound. Nothing may be placed before that."""
+        """Set once this replica has reserved what was bound before it took part. Nothing may be placed before that."""
+        self.version = 0
+        """That of the latest pod that the watch has shown."""
         self._client = client
         self._namespaces = namespaces
         self._on_expired = on_expired
+        self._pod_watch = watches.subscribe(resources.PODS, self._note_version, lambda _: None)
         self._subscriptions = [
             _subscribe(watches, resources.NODES, cluster.nodes),
             _subscribe(watches, resources.PODS, cluster.pods),
@@ -61,6 +64,16 @@ class SchedulerCache:
     def synced(self) -> bool:
         """False while any watch is broken or half way through a list, when the model could show room that is taken."""
         return self.cluster.complete and all(subscription.synced for subscription in self._subscriptions)
+
+    @property
+    def awaits_own_pods(self) -> bool:
+        return any(it.state is PodState.RESERVED for it in self.cluster.overdue(now=math.inf))
+
+    def has_reached(self, version: int) -> bool:
+        return all(watch.has_reached(version) for watch in self._pod_watch.watches)
+
+    def _note_version(self, body: Json) -> None:
+        self.version = max(self.version, int(body["metadata"].get("resourceVersion", 0)))
 
     def manages(self, namespace: str) -> bool:
         """Whether we may place and evict pods in this namespace. The pods of every namespace take room."""
@@ -94,15 +107,18 @@ class SchedulerCache:
             self.cluster.reserve(pod, pod.node, now=time.monotonic())
 
     async def take_over(self) -> None:
-        """Reserve room for the pods that the last leader bound, since our watch may not show the latest yet."""
         while not self.taken_over.is_set():
             try:
-                for namespace in self._namespaces or (None,):
-                    await self._reserve_bound_pods(namespace)
+                await self.reserve_bound_pods()
                 self.taken_over.set()
             except KubeError as error:
                 log.warning("cannot list the pods bound so far, trying again: %s", error)
                 await asyncio.sleep(2)
+
+    async def reserve_bound_pods(self) -> None:
+        """Reserve room for the pods that another replica has bound, since our watch may not show the latest yet."""
+        for namespace in self._namespaces or (None,):
+            await self._reserve_bound_pods(namespace)
 
     async def expire_reservations(self) -> None:
         while True:

@@ -9,8 +9,9 @@ from upswell.control.scheduler.cache import SchedulerCache
 from upswell.control.scheduler.creator import PodCreator
 from upswell.control.scheduler.preemption import Preemptor
 from upswell.control.scheduler.queue import SchedulingQueue
+from upswell.control.sharding.lock import Lock
 from upswell.kube.client import Json, KubeClient
-from upswell.kube.lease import Leadership
+from upswell.kube.fence import Fence
 from upswell.kube.watches import Watches
 from upswell.placement import SCHEDULER_NAME, selection, twin
 from upswell.placement.cluster import Cluster
@@ -25,7 +26,8 @@ _RESYNC_SECONDS = 1.0
 class Scheduler:
     """Binds the pending pods that name it, and creates the first pods of waking targets.
 
-    It writes only while it leads, and only in `namespaces` if any are given. A standby keeps its cache up to date.
+    Only the leader binds, while any replica that takes part creates the first pods of its own targets. They take turns
+    at the nodes' room through `lock`. It writes only in `namespaces`, if any are given.
     """
 
     def __init__(
@@ -33,22 +35,30 @@ class Scheduler:
         client: KubeClient,
         watches: Watches,
         events: EventRecorder,
-        leadership: Leadership,
         namespaces: tuple[str, ...],
+        *,
+        membership: Fence,
+        leadership: Fence,
+        lock: Lock,
+        twin_lock: Lock,
     ) -> None:
-        self._leadership = leadership
+        self.twin_lock = twin_lock
+        self._membership, self._leadership, self._lock = membership, leadership, lock
         self._queue = SchedulingQueue()
         cluster = Cluster(on_change=self._queue.cluster_changed, on_pod=self._pod_changed)
         self.cache = SchedulerCache(client, watches, cluster, namespaces, on_expired=self._queue.activate)
         self._preemptor = Preemptor(client, events, self.cache)
-        self._binder = Binder(client, events, self.cache, self._queue, self._preemptor)
-        self._creator = PodCreator(client, self.cache, leadership)
+        self._binder = Binder(client, events, self.cache, self._queue, self._preemptor, lock)
+        self._creator = PodCreator(client, self.cache, membership, lock)
 
     async def run(self) -> None:
         """Run until cancelled."""
         await self.cache.wait_for_first_list()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.cache.expire_reservations())
+            tasks.create_task(self._lock.run(self.cache))
+            tasks.create_task(self.twin_lock.run(self.cache))
+            tasks.create_task(self._membership.run_each_term(self._take_part))
             await self._leadership.run_each_term(self._lead)
 
     def is_new(self, pod: Json) -> bool:
@@ -85,9 +95,16 @@ class Scheduler:
         """Give 2 to each node where the template's pod fits, or 3 if it also has the images. Leave out the rest."""
         return selection.rate_nodes(self.cache.cluster, namespace, template, nodes)
 
-    async def _lead(self) -> None:
+    async def _take_part(self) -> None:
         try:
             await self.cache.take_over()
+            await asyncio.Future()
+        finally:
+            self.cache.taken_over.clear()
+
+    async def _lead(self) -> None:
+        try:
+            await self.cache.taken_over.wait()
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._binder.run())
                 while True:
@@ -95,7 +112,6 @@ class Scheduler:
                     self._queue.resync()
                     await asyncio.sleep(_RESYNC_SECONDS)
         finally:
-            self.cache.taken_over.clear()
             self._queue.clear()
 
     def _pod_changed(self, old: PodRecord | None, new: PodRecord | None) -> None:

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from upswell.control.interfaces import Creation
 from upswell.control.scheduler.cache import SchedulerCache
+from upswell.control.sharding.lock import Lock
 from upswell.kube.client import Json, KubeClient, KubeError
-from upswell.kube.lease import Leadership
+from upswell.kube.fence import Fence
 from upswell.kube.resources import PODS
 from upswell.placement import twin
 from upswell.placement.filters import Filter
@@ -18,22 +19,23 @@ from upswell.runtime.retry import wait_at_most
 
 log = logging.getLogger(__name__)
 
-_TAKE_OVER_SECONDS = 2.0
+_TAKE_OVER_SECONDS, _LOCK_SECONDS = 2.0, 0.3
 """A request is waiting, so after this long the pod is better left to kube-scheduler."""
 
 
 class PodCreator:
     """Creates the first pod of a waking target. It judges a dry run, since admission can change what a pod needs."""
 
-    def __init__(self, client: KubeClient, cache: SchedulerCache, leadership: Leadership) -> None:
+    def __init__(self, client: KubeClient, cache: SchedulerCache, membership: Fence, lock: Lock) -> None:
         self._client = client
         self._cache = cache
-        self._leadership = leadership
+        self._membership, self._lock = membership, lock
 
     async def create(self, namespace: str, manifest: Json, preferred_node: str | None) -> Creation:
         started = time.monotonic()
         try:
-            creation = await self._create(namespace, manifest, preferred_node)
+            with self._lock.wanted():  # It is taken while the dry run is under way.
+                creation = await self._create(namespace, manifest, preferred_node)
         except KubeError:
             PLACEMENTS.labels("error").inc()
             raise
@@ -47,10 +49,12 @@ class PodCreator:
             return Creation(cannot_tell(reason))
         await wait_at_most(self._cache.taken_over, _TAKE_OVER_SECONDS)
         admitted = await self._client.create(PODS.path(namespace), manifest, {"dryRun": "All"})
+        if not await self._lock.wait(_LOCK_SECONDS):
+            return Creation(cannot_tell("another replica is placing pods"))
         if reason := self._why_not_now(namespace):
             return Creation(cannot_tell(reason))
         if not self._cache.taken_over.is_set():
-            return Creation(cannot_tell("the pods that the last leader bound have not been listed yet"))
+            return Creation(cannot_tell("the pods that were bound before this replica began have not been listed yet"))
         dry_run = Filter.for_body(self._cache.cluster, admitted)
         result = select_node(dry_run, preferred=preferred_node)
         if result.node_name is None:
@@ -85,6 +89,6 @@ class PodCreator:
     def _why_not_now(self, namespace: str) -> str | None:
         if not self._cache.manages(namespace):
             return f"this operator does not place pods in the namespace {namespace}"
-        if not self._leadership.held:
-            return "this replica is not the leader"
+        if not self._membership.held:
+            return "this replica does not hold its Lease"
         return None if self._cache.synced else "our view of the cluster is not current"

@@ -76,6 +76,10 @@ class BaseStrategy(ABC):
         """No count above `most` was granted, so none above it is worth keeping."""
         return
 
+    def shift(self, seconds: int) -> None:
+        """Its state has come from another process. Add so many seconds to every moment that it remembers."""
+        return
+
     def resume(self) -> None:
         """Samples begin again after a gap of at least a whole window."""
         return

@@ -54,6 +54,9 @@ class Kpa(BaseStrategy):
     def cap_peak(self, most: int) -> None:
         self.peak = min(self.peak, most)
 
+    def shift(self, seconds: int) -> None:
+        self.panic_since = None if self.panic_since is None else self.panic_since + seconds
+
     def resume(self) -> None:
         self.forget_load()
 

@@ -32,7 +32,7 @@ class Demand:
         self.requests = self._late_requests = self._arrival_rate = 0.0
         self._busy, self._finished = earlier.service_seconds if earlier else 1.0, 1.0
         self._ever_finished: float = earlier._ever_finished if earlier else 0
-        self._gauge = _GaugeServiceTime()
+        self._gauge = GaugeServiceTime()
 
     @property
     def service_seconds(self) -> float:
@@ -109,7 +109,7 @@ class Demand:
         return arrived, arrived - growth
 
 
-class _GaugeServiceTime:
+class GaugeServiceTime:
     """Estimates the service time from how much a gauge fluctuates, for a source that counts no requests.
 
     With r random arrivals a second and as many departures, the gauge's growth has a variance of 2 r, and the change

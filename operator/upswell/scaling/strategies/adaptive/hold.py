@@ -38,6 +38,11 @@ class Hold:
         self._slots, self._at = min(faded, max(peak, self._within_chance), oldest), now
         return self._slots
 
+    def shift(self, seconds: int) -> None:
+        self._at += seconds
+        self._peaks.shift(seconds)
+        self._oldest_peaks.shift(seconds)
+
     def sinks_to(self, slots: float) -> float | None:
         """When, if the need stays as it is."""
         if slots <= self._floor:

@@ -52,7 +52,7 @@ class Planner:
         self._ready: Floats = np.zeros(shape)
         self._orders: deque[tuple[int, Floats]] = deque()
         self._elapsed = 0.0
-        self._bursts = _Bursts()
+        self._bursts = Bursts()
 
     def slots(self, demand: Demand, *, goal: float, pod_slots: float, startup: float) -> tuple[float, SizingBasis]:
         """What the best plan asks for now. `goal` is the share of requests that may be late."""
@@ -117,7 +117,7 @@ class Planner:
             self._orders = deque((second, _with_row(asked, reserve)) for second, asked in self._orders)
 
 
-class _Bursts:
+class Bursts:
     """Allows for the bursts that have not been seen yet. The best plan was fitted only to those that have."""
 
     def __init__(self) -> None:

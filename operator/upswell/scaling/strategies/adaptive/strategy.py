@@ -53,6 +53,10 @@ class Adaptive(BaseStrategy):
         """What was learned of the pods stays true when the load is forgotten."""
         self._reset(Demand(self.demand))
 
+    def shift(self, seconds: int) -> None:
+        self._hold.shift(seconds)
+        self._last = self._last and (self._last[0] + seconds, self._last[1])
+
     def is_surging(self, settings: Settings, *, panic: float, ready: int) -> bool:
         return is_surge(self.demand.offered, ready, settings)
 

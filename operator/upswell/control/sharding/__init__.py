@@ -1,0 +1,1 @@
+"""Dividing the work among the operator's replicas, through Leases."""

@@ -1,0 +1,66 @@
+"""Which shard each object belongs to.
+
+A target's shard comes from its namespace and name, and its autoscalers and its Service go with it. Two things need
+several targets on one replica. A RevisionSet has its revisions in its own shard, and a CapacityPool has all that is in
+its namespaces in one. Where the object itself does not show that, as the label on a revision does, it is a *move*.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from upswell.api.revision_set import SET_LABEL
+from upswell.cache.autoscalers import Autoscaler
+from upswell.cache.caches import Caches
+
+Moves = Mapping[str, int]
+"""The shard for a whole `namespace`, or for the target at `namespace/name`."""
+_MOST_MOVES_PER_NAMESPACE = 50
+"""Past this the whole namespace is one move, since every replica repeats the moves in each renewal of its Lease."""
+
+
+def hashed(key: str, count: int) -> int:
+    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=4).digest()) % count
+
+
+def find_moves(caches: Caches, count: int) -> dict[str, int]:
+    pools = ((pool.identity.name, pool.parsed.spec.namespaces) for pool in caches.pools if pool.parsed.spec)
+    moves = {namespace: hashed(pool, count) for namespace, pool in first_of_linked(pools).items()}
+    by_namespace = defaultdict[str, dict[str, int]](dict)
+    for autoscaler, revision_set in _users_own_revisions(caches):
+        namespace, spec = autoscaler.identity.namespace, autoscaler.parsed.spec
+        key = f"{namespace}/{spec.scale_target_ref.name if spec else autoscaler.identity.name}"
+        by_namespace[namespace].setdefault(key, hashed(f"{namespace}/{revision_set}", count))
+    for namespace, targets in by_namespace.items():
+        if namespace not in moves:
+            moves |= targets if len(targets) <= _MOST_MOVES_PER_NAMESPACE else {namespace: hashed(namespace, count)}
+    return moves
+
+
+def first_of_linked(pools: Iterable[tuple[str, Iterable[str]]]) -> dict[str, str]:
+    """For each namespace, the first of the pools that are linked to it through shared namespaces."""
+    first, order = dict[str, str](), dict[str, int]()
+    for name, namespaces in pools:
+        order[name] = len(order)
+        linked = {name, *(first.setdefault(namespace, name) for namespace in namespaces)}
+        if len(linked) > 1:
+            oldest = min(linked, key=order.__getitem__)
+            first = {namespace: oldest if pool in linked else pool for namespace, pool in first.items()}
+    return first
+
+
+def _users_own_revisions(caches: Caches) -> Iterator[tuple[Autoscaler, str]]:
+    """Each with its RevisionSet, in an order that is the same on every replica."""
+    sets, found = caches.revision_sets, dict[Autoscaler, str]()
+    everything = sorted(sets, key=lambda it: it.identity)
+    listed = [(it, name) for it in everything for name in it.revisions]
+    asked = [(it, entry.revision) for it in everything if it.parsed.spec for entry in it.parsed.spec.traffic]
+    for revision_set, name in *listed, *asked:
+        if autoscaler := caches.autoscalers.named(revision_set.identity.namespace, name or ""):
+            found.setdefault(autoscaler, revision_set.identity.name)
+    for autoscaler in caches.autoscalers if everything else ():
+        spec = autoscaler.parsed.spec
+        if spec and spec.activation and sets.get(autoscaler.identity.namespace, spec.activation.service):
+            found.setdefault(autoscaler, spec.activation.service)
+    own = ((it, name) for it, name in found.items() if it.labels.get(SET_LABEL) != name)
+    return iter(sorted(own, key=lambda entry: entry[0].identity))
