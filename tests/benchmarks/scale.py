@@ -1,7 +1,8 @@
-"""What the real operator needs for 1,500 PodAutoscalers of two pods under a moving load, as one replica and as three."""
+"""What the real operator needs for 1,500 PodAutoscalers under a moving load, as one replica and as three."""
 
 import argparse
 import asyncio
+import functools
 import itertools
 import json
 import random
@@ -197,15 +198,15 @@ class Bench:
         assert "short of CPU" in self.operator.log, "the operator did not say that it is overloaded"
         assert " scaled " not in self.operator.log, "a count changed under a steady load"
 
-    async def seconds_to_grow(self, name):
+    async def seconds_to_grow(self, name, within=4):
         async def has_grown():
             return (await self.kube.get(DEPLOYMENTS.path(NAMESPACE, name, "scale")))["spec"]["replicas"] > PODS_EACH
 
         assert not await has_grown(), f"{name} grew under a steady load"
-        await asyncio.sleep(random.uniform(0, 4))
+        await asyncio.sleep(random.uniform(0, within))
         self.surging.add(name)
         started = time.monotonic()
-        await eventually(has_grown, 60)
+        await eventually(has_grown, 60, interval=0.2)
         return time.monotonic() - started
 
     async def longest_lease_gap(self, seconds):
@@ -257,12 +258,13 @@ async def run(count, seconds, strategy, folder):
         await bench.await_last_event()
         steady = await bench.measure(names, min(seconds, STEADY_SECONDS))
         figures = await bench.under_a_moving_load(names, seconds) | {"steady_writes_per_s": steady["writes_per_s"]}
-        async with bench.load.moving(names):
-            figures |= await installation.as_three_replicas(count, seconds // 2, figures["cpu_cores"])
-        print(figures, flush=True)
         await bench.overload(names, figures["cpu_cores"] / 2)
         await asyncio.sleep(5)
-        surging = random.sample(names, 2 * SURGES)
+        async with bench.load.moving(names):
+            at_once = functools.partial(bench.seconds_to_grow, within=0)
+            figures |= await installation.as_three_replicas(count, seconds // 2, figures["cpu_cores"], at_once)
+        print(figures, flush=True)
+        surging = random.sample([name for name in names if name not in bench.surging], 2 * SURGES)
         waits = await asyncio.gather(*map(bench.seconds_to_grow, surging[:SURGES]))
         print(
             f"{SURGES} surges were acted on in a median of {statistics.median(waits):.2f} s, at most {max(waits):.2f} s"
@@ -279,8 +281,8 @@ def main():
     parser.add_argument("--seconds", type=int, default=60, help="how long to measure")
     parser.add_argument("--strategy", choices=TARGETS, default="KPA")
     options = parser.parse_args()
-    if options.autoscalers < 2 * SURGES or options.seconds < 2:
-        parser.error(f"it takes at least {2 * SURGES} autoscalers and 2 seconds")
+    if options.autoscalers < 3 * SURGES or options.seconds < 2:
+        parser.error(f"it takes at least {3 * SURGES} autoscalers and 2 seconds")
     asyncio.run(fetch())  # While there is still a way out.
     enter_private_network()
     with tempfile.TemporaryDirectory() as folder:

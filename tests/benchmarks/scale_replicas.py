@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import time
 
 import psutil
@@ -16,6 +17,8 @@ from upswell.kube.resources import AUTOSCALERS, NODES
 from upswell.sandbox.operator_process import run_operator
 from upswell.sandbox.stand_in_nodes import stand_in_node
 from upswell.sources.exposition import find_lines
+
+_SURGES = 10
 
 
 class Installation:
@@ -46,8 +49,8 @@ class Installation:
         )
         self.operators.append(await self._stack.enter_async_context(run_operator(self._sandbox.kubeconfig, *flags)))
 
-    async def as_three_replicas(self, count, seconds, cores_of_one):
-        """Two join, and then one of them is killed and the other stops."""
+    async def as_three_replicas(self, count, seconds, cores_of_one, seconds_to_grow):
+        """Two join. Then one of them is killed as some of its workloads surge, and the other stops."""
         for _ in range(2):
             await self._join(unused_port())
             await self._until_all_decide(count)
@@ -66,16 +69,18 @@ class Installation:
         memory = [round(it.memory_info().rss / 1e6) for it in processes]
         print(f"Three replicas: {shares} autoscalers, {[round(it, 3) for it in cores]} cores, {memory} MB", flush=True)
 
-        began = time.monotonic()
-        await self.operators.pop().process.stop()
+        page = (await (victim := self.operators.pop()).get("/metrics"))[1].encode()
+        orphans = random.sample([it.labels["name"] for it in find_lines(page, "upswell_max_pods").series], _SURGES)
+        await victim.process.stop()
+        waits = await asyncio.gather(*map(seconds_to_grow, orphans))
+        print(f"After a kill, its surges were acted on in {sorted(round(it, 1) for it in waits)} s")
         await self._until_all_decide(count)
-        fail_over = time.monotonic() - began
         await self.operators.pop().process.stop(grace=20)
         await self._until_all_decide(count)
         return {
             "busiest_share": round(max(cores) / cores_of_one, 2),
             "started_afresh_after_joins": warming,
-            "fail_over_s": round(fail_over, 1),
+            "fail_over_s": round(max(waits), 1),
         }
 
     async def _until_all_decide(self, count):
@@ -83,7 +88,7 @@ class Installation:
             shards = await self._totals("upswell_owned_shards")
             return max(shards) - min(shards) <= 1 and sum(await self._totals("upswell_metric_available")) == count
 
-        await eventually(all_decide, 120, interval=1)
+        await eventually(all_decide, 120, interval=3)
 
     async def _totals(self, name):
         pages = [(await it.get("/metrics"))[1].encode() for it in self.operators]

@@ -1,4 +1,4 @@
-"""Three real operator replicas under moving load, churn and seeded faults. Exits with 1 on a violation, or if none struck."""
+"""Three real replicas under moving load, churn and seeded faults. Exits with 1 on a violation, or if none struck."""
 
 import argparse
 import asyncio

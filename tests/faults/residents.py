@@ -47,7 +47,7 @@ class Residents:
             await tenant.autoscale(name, tenant.external(name, TARGET), 1, 1000)
 
     async def probe(self):
-        """The seconds until the old autoscalers follow their load, and until a new one does, whose pod we must place."""
+        """The seconds until the old autoscalers follow their load, and a new one does, whose pod we must place."""
         tenant, began = self._tenant, time.monotonic()
         self._probes += 1
         name, wanted = f"probe-{self._probes}", self._probes + 1

@@ -1,4 +1,4 @@
-"""The cluster that the faults strike: a sandbox, three operator replicas and two activators, in a network of their own."""
+"""The cluster that the faults strike: a sandbox, three replicas and two activators, in a network of their own."""
 
 import asyncio
 import contextlib

@@ -222,6 +222,8 @@ class KubeClient:
         try:
             yield
         except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+            if isinstance(error.__cause__, FencedError):  # aiohttp wraps what `_fence` raises.
+                raise error.__cause__ from None
             cause = "no answer in time" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
             if isinstance(error, aiohttp.ClientConnectorError) and not isinstance(error, aiohttp.ClientSSLError):
                 cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or cause

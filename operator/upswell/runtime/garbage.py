@@ -9,8 +9,8 @@ from aiohttp import client_reqrep
 
 _YOUNG_OBJECTS = 50_000
 _NEVER = 2**31 - 1
-_YOUNG_REST, _IDLE_REST = 0.25, 1.0
-_FEW_OBJECTS = 500
+_BUSY_REST, _IDLE_REST = 0.25, 1.0
+_FEW_OBJECTS, _PILE_OBJECTS = 2_000, 10_000
 _SHORTEST_REST = 20.0
 _CPU_SHARE = 0.001
 _C_LIBRARY = ctypes.CDLL(None)
@@ -23,12 +23,14 @@ async def keep_collecting() -> None:
     # Decoding a burst of events makes many short-lived objects, and the default would collect far too often.
     gc.set_threshold(_YOUNG_OBJECTS, 10, _NEVER)
     gc.freeze()  # What the imports made need not be scanned again.
-    full_at, rest = time.monotonic() + _SHORTEST_REST, _YOUNG_REST
+    full_at, rest = time.monotonic() + _SHORTEST_REST, _BUSY_REST
     while True:
         await asyncio.sleep(rest)
-        rest = _YOUNG_REST if gc.get_count()[0] > _FEW_OBJECTS else _IDLE_REST
+        rest = _BUSY_REST if gc.get_count()[0] > _FEW_OBJECTS else _IDLE_REST
         # kopf leaves each event's whole object in a cycle. Python rarely gives back the memory of such a pile.
-        gc.collect(1)
+        # Without a pile, a collection would only scan readings that the next second replaces anyway.
+        if gc.get_count()[0] > _PILE_OBJECTS:
+            gc.collect(1)
         if time.monotonic() >= full_at:
             started = time.thread_time()
             collect_all()

@@ -36,7 +36,7 @@ _CAUSES = {
 
 
 class ActivationReconciler:
-    """Drives the lifecycle of the target behind one Service. It runs after every change, and every second or two.
+    """Drives the lifecycle of the target behind one Service. It runs after every change, and every few seconds.
 
     That of a RevisionSet's Service only keeps the route and the slice, since each revision has one of its own.
     """
@@ -158,12 +158,38 @@ class ActivationReconciler:
                 failures.is_new(None)
             except Exception as error:
                 await failures.back_off(f"the Service {'/'.join(self.router.key)}", error)
-            is_resizing = self._standby.run is not None and not self._standby.is_on_standby
-            is_in_motion = is_resizing or (self.state and self.state.phase.is_drowsy)
             if self.state and self.state.phase is Phase.RELEASED:
                 self._context.caches.changes.notify()
                 return
-            await wait_at_most(self._changed, 0.25 if is_in_motion else 2 if self.waits_for_events else 1)
+            await wait_at_most(self._changed, self._rest())
+
+    def _rest(self) -> float:
+        """How long the next reconciliation may wait, if no event comes first."""
+        state, autoscaler, manager = self.state, self.config.autoscaler, self._standby
+        if (manager.run and not manager.is_on_standby) or (state and state.phase.is_drowsy):
+            return 0.25
+        # A schedule, a pool and a RevisionSet can each change their minds without an event.
+        is_plain = (
+            autoscaler and not (autoscaler.spec_now and autoscaler.spec_now.schedules) and not self.config.parents
+        )
+        if (
+            state
+            and is_plain
+            and not self._context.caches.pools.covers(self.router.key[0])
+            and self.route
+            and not self.route.leaving
+        ):
+            if state.phase is Phase.ASLEEP and self.route.has_propagated:
+                return 5
+            activation = self.config.activation
+            if (
+                state.phase is Phase.AWAKE
+                and state.has_ready_pod
+                and not activation.standby
+                and activation.idle_after >= 60
+            ):
+                return 2
+        return 2 if self.waits_for_events else 1
 
     async def _reconcile(self) -> None:
         await self._follow_target()

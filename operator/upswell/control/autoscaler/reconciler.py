@@ -38,6 +38,8 @@ log = logging.getLogger(__name__)
 
 _TARGET_GRACE_SECONDS = 5.0
 """One `kubectl apply` may create the autoscaler just before its target."""
+_SLEEPING_SAMPLE_EVERY = 3
+"""In seconds. A sample stays fresh for a little longer."""
 _TARGET_NOT_FOUND = "TargetNotFound"
 _ZERO_BY_HAND = (Rule.SWITCHED_OFF.value, "ScalingDisabled")
 """Our reason, and that of an HPA."""
@@ -110,6 +112,8 @@ class AutoscalerReconciler:
             due_at, is_urgent = clock.due, False
             await self._pacer.wait(clock, pages=self._pages)
             self.ticked_at = time.monotonic()
+            if clock.second % _SLEEPING_SAMPLE_EVERY and self._is_dormant():
+                continue
             try:
                 is_urgent = await self._sample(clock.moment)
             except Exception as error:
@@ -118,6 +122,21 @@ class AutoscalerReconciler:
                 decided_in = clock.second
                 if self._due.empty():
                     self._due.put_nowait(due_at)
+
+    def _is_dormant(self) -> bool:
+        """It sleeps, and only a request can wake it. That brings a pod or a replica, whatever we sample."""
+        collector, scale = self.collector, self._target.scale if self._target else None
+        if collector is None or scale is None or scale.replicas:
+            return False
+        namespace, is_asleep = (
+            self.autoscaler.identity.namespace,
+            self.status.latest.get("activation", {}).get("state") == "Asleep",
+        )
+        if not is_asleep or self._caches.pools.covers(namespace) or SET_LABEL in self.autoscaler.labels:
+            return False
+        has_external_source = any(key.scrape_target.can_wake for key in collector.scalers.scalers)
+        workload = collector.workload(scale)
+        return not has_external_source and workload is not None and not workload.pods and self.status.describes_spec
 
     async def _keep_deciding(self) -> None:
         while True:

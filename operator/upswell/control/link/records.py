@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from upswell.activation import slots
@@ -213,8 +214,8 @@ class RouteState:
             rps=sum(report.rps for report in reports),
             idle=now - max(active_at, self.since),
             active_at=active_at if math.isfinite(active_at) else None,
-            per_pod=dict(sum((Counter(report.per_pod) for report in reports), Counter[str]())),
-            tcp_per_pod=dict(sum((Counter(report.tcp_per_pod) for report in reports), Counter[str]())),
+            per_pod=_added(report.per_pod for report in reports),
+            tcp_per_pod=_added(report.tcp_per_pod for report in reports),
             connections={uid: assignment.connections(now) for uid, assignment in self.assignments.items()},
             timed_out_at=self.timed_out_at if math.isfinite(self.timed_out_at) else None,
             tally=self.tally,
@@ -223,6 +224,16 @@ class RouteState:
             complete=complete,
             current=complete and all(report.route_serial == assignment.serial for assignment, report in fresh),
         )
+
+
+def _added(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    """Adding Counters takes ten times as long, and each route's load is asked for several times a second."""
+    total: dict[str, int] = {}
+    for each in counts:
+        for uid, count in each.items():
+            if count > 0:
+                total[uid] = total.get(uid, 0) + count
+    return total
 
 
 def _tally(report: RouteReport) -> Tally:
