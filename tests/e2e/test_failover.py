@@ -69,7 +69,9 @@ async def test_after_a_clean_stop_another_acts_before_the_lease_runs_out(cluster
 
         print(f"fail-over after a clean stop: {scaling.time - stopped_at:.2f} s")
         assert scaling.pod != leader
-        assert scaling.time - stopped_at < membership.TERM  # The successor did not wait for the Lease to run out.
+        assert (
+            scaling.time - stopped_at < membership.RENEW_DEADLINE
+        )  # The successor did not wait for the Lease to run out.
 
 
 @side_by_side

@@ -83,7 +83,8 @@
 {{- define "upswell.rules.election" -}}
 {{- $name := include "upswell.fullname" . }}
 {{- $names := list $name (printf "%s-placement" $name) (printf "%s-twins" $name) }}
-{{- range until (int (.Values.shards | default 64)) }}
+{{- /* Up to the most shards, since the old replicas need their Leases during a rollout that lowers the number. */}}
+{{- range until 256 }}
 {{- $names = concat $names (list (printf "%s-replica-%d" $name .) (printf "%s-shard-%d" $name .)) }}
 {{- end -}}
 # Create the Leases at the first start, and follow the other replicas'. Kubernetes cannot limit these to our names.

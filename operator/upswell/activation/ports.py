@@ -47,7 +47,11 @@ class PortAllocator:
     def vacant(self, count: int, *, namespace: str, now: float) -> list[int] | None:
         """None if there are too few, or the namespace has had its share."""
         taken = self._holders.keys() | {port for port, at in self._freed_at.items() if now - at < REST_SECONDS}
-        if sum(self._namespace_of[port] == namespace for port in taken) + count > MOST_PER_NAMESPACE:
+        ours = [port for port in self._ports if self._is_ours(port)]
+        used = [port for port in taken if self._namespace_of[port] == namespace]
+        # A namespace may be served by this replica alone, and must leave ports for its other tenants.
+        takes_half = len(ours) < len(self._ports) and sum(map(self._is_ours, used)) + count > len(ours) // 2
+        if takes_half or len(used) + count > MOST_PER_NAMESPACE:
             return None
-        free = [port for port in self._ports if port not in taken and port not in _BLOCKED and self._is_ours(port)]
+        free = [port for port in ours if port not in taken and port not in _BLOCKED]
         return random.sample(free, count) if len(free) >= count else None

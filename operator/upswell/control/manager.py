@@ -123,7 +123,7 @@ class _Manager:
                 watches,
                 events,
                 namespaces,
-                membership=coordinator.fence,
+                fence=coordinator.fence,
                 leadership=coordinator.leadership,
                 lock=coordinator.new_lock("placement"),
                 twin_lock=coordinator.new_lock("twins"),

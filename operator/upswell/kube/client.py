@@ -68,11 +68,11 @@ class KubeClient:
             self._rest = RESTClientObject(credentials.configuration)
         except (OSError, ssl.SSLError) as error:
             raise CredentialsError(f"cannot load the cluster's certificates: {error}") from error
-        fence = aiohttp.TraceConfig()
-        fence.on_request_headers_sent.append(self._fence)
-        fence.on_request_chunk_sent.append(self._fence)
-        fence.freeze()
-        self._rest.pool_manager.trace_configs.append(fence)
+        trace = aiohttp.TraceConfig()
+        trace.on_request_headers_sent.append(self._check_again)
+        trace.on_request_chunk_sent.append(self._check_again)
+        trace.freeze()
+        self._rest.pool_manager.trace_configs.append(trace)
 
     @classmethod
     async def connect(cls, kubeconfig: str | os.PathLike[str] | None) -> Self:
@@ -157,7 +157,7 @@ class KubeClient:
                 content = await response.read()
             return msgspec.json.decode(content, type=dict) if content else {}
 
-    async def _fence(
+    async def _check_again(
         self,
         _session: object,
         _context: object,
@@ -222,7 +222,7 @@ class KubeClient:
         try:
             yield
         except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
-            if isinstance(error.__cause__, FencedError):  # aiohttp wraps what `_fence` raises.
+            if isinstance(error.__cause__, FencedError):  # aiohttp wraps what `_check_again` raises.
                 raise error.__cause__ from None
             cause = "no answer in time" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
             if isinstance(error, aiohttp.ClientConnectorError) and not isinstance(error, aiohttp.ClientSSLError):

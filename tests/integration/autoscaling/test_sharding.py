@@ -11,6 +11,7 @@ from support.pages import serving_pages
 from support.relay import Relay
 from support.scaling import fresh_tenant
 from support.side_by_side import Crowd, side_by_side
+from upswell.control.sharding import membership
 from upswell.kube.resources import DEPLOYMENTS, LEASES
 from upswell.sources.exposition import find_lines
 
@@ -178,3 +179,21 @@ async def test_deleted_leases_are_made_again(cluster, tenant, endpoint):
         endpoint.set(30)
         await all_reach(tenant, 3)
         assert "Traceback" not in first.log + second.log
+
+
+@side_by_side
+async def test_an_outage_of_the_api_server_costs_no_replica_its_shards(cluster, tenant, endpoint):
+    endpoint.set(20)
+    await autoscale_all(tenant, endpoint)
+    async with (
+        Relay(cluster).running() as relay,
+        replica(relay.kubeconfig, tenant) as first,
+        replica(relay.kubeconfig, tenant) as second,
+    ):
+        shares, leases = await until_shared(first, second), await shard_leases(tenant)
+        relay.cut()
+        await asyncio.sleep(membership.DURATION + 0.5)  # The length of the outage is what is tested.
+        relay.mend()
+        endpoint.set(30)
+        await all_reach(tenant, 3)
+        assert (await until_shared(first, second), await shard_leases(tenant)) == (shares, leases)

@@ -72,7 +72,7 @@ class Rig:
         watches, events = Watches(self.client), EventRecorder(self.client)
         fence = leadership or Fence(is_open=True)
         scheduler = Scheduler(
-            self.client, watches, events, namespaces, membership=fence, leadership=fence, lock=Lock(), twin_lock=Lock()
+            self.client, watches, events, namespaces, fence=fence, leadership=fence, lock=Lock(), twin_lock=Lock()
         )
         self.run_beside(watches.run(), events.run(), scheduler.run(), self._run_kopf(scheduler))
         self.cluster = scheduler.cache.cluster

@@ -7,10 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from support import specs
+from upswell.activation.ports import PortAllocator
 from upswell.api.revision_set import SET_LABEL
 from upswell.cache.caches import Caches
 from upswell.control.sharding.keys import first_of_linked, hashed
-from upswell.control.sharding.membership import Member
+from upswell.control.sharding.leases import Leases
+from upswell.control.sharding.membership import Member, Membership
 from upswell.control.sharding.ownership import Ownership
 from upswell.control.sharding.shards import Shards, distribute
 from upswell.kube.fence import Fence
@@ -120,3 +122,39 @@ def test_a_single_replica_keeps_a_target_through_its_move(resource, spec, _):
     replica.autoscale("blue")
     replica.see(resource, "chat", spec)
     assert replica.owns("blue")
+
+
+def test_a_revision_whose_set_is_gone_never_has_two_owners_when_its_label_is_removed():
+    leases = {}
+    replicas = Replica("old", leases, [shard("chat")]), Replica("new", leases, [shard("chat-1")])
+    for replica in replicas:
+        replica.autoscale("chat-1", labels={SET_LABEL: "chat"})
+    replicas[1].autoscale("chat-1")
+    assert [it.owns("chat-1") for it in replicas] == [True, False]
+    replicas[0].autoscale("chat-1")
+    assert [it.owns("chat-1") for it in replicas] == [False, True]
+
+
+def test_no_tenant_can_make_a_replicas_lease_too_large_to_renew():
+    leases = {}
+    replica = Replica("a", leases, range(COUNT))
+    for number in range(100):
+        replica.autoscale(f"{'long' * 10}-{number}", labels={SET_LABEL: f"set-{number}"})
+    assert [len(text) < 20 for text in leases["a"].values()] == [True]
+
+
+def test_a_replica_gives_out_only_its_own_ports_and_at_most_half_of_them_to_one_namespace():
+    allocator = PortAllocator(is_ours=lambda port: port % 100 == 7)
+    ports = allocator.vacant(50, namespace="greedy", now=0)
+    allocator.hold("holder", ports, namespace="greedy", now=0)
+    assert {port % 100 for port in ports} == {7}
+    assert allocator.vacant(1, namespace="greedy", now=0) is None
+    assert len(allocator.vacant(50, namespace="other", now=0)) == 50
+
+
+def test_one_identity_on_two_leases_is_one_member():
+    leases = Leases(None, "default", "upswell")
+    for number, holder in enumerate("aba"):
+        metadata = {"name": f"upswell-replica-{number}", "resourceVersion": str(number + 1)}
+        leases._changed({"metadata": metadata, "spec": {"holderIdentity": holder}})
+    assert [it.identity for it in Membership(leases, COUNT, ()).members()] == ["a", "b"]

@@ -1,6 +1,6 @@
 import pytest
 
-from upswell.control.autoscaler.status_limiter import StatusLimiter
+from upswell.control.autoscaler.status_limiter import Staleness, StatusLimiter
 
 
 def status(stable=100, replicas=10):
@@ -76,3 +76,14 @@ def test_asking_whether_to_wait_keeps_a_place_until_its_turn():
 def test_a_new_end_of_a_hold_is_written_unless_it_moves_with_every_reading(rule, is_written):
     old, new = (status() | {"hold": {"reason": rule, "until": f"2026-01-01T00:0{minute}:00Z"}} for minute in (1, 2))
     assert StatusLimiter(now=0).allows("chat", old, new, written_at=-5, now=0) is is_written
+
+
+@pytest.mark.parametrize(
+    ("load_at", "overdue_at"),
+    [(lambda now: 12 + min(now, 60) / 10, 58), (lambda now: 12.9, None), (lambda now: 12 + 3 * (now % 40 < 30), None)],
+    ids=["a move", "a small move", "chance"],
+)
+def test_only_a_load_that_stays_away_from_its_status_is_overdue(load_at, overdue_at):
+    staleness, written = Staleness(), {"metrics": [{"stable": 12, "target": 10}]}
+    overdue = (now for now in range(300) if staleness.is_overdue(written, written, [load_at(now)], now=now))
+    assert next(overdue, None) == overdue_at

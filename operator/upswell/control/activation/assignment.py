@@ -66,7 +66,14 @@ def assign(
             config.autoscaler_uid, config.target, config.activation, is_wanted=is_wanted, is_of_a_set=is_of_a_set
         )
     wanting = [(it, spec, spec.activation) for it in living.values() if (spec := it.parsed.spec) and spec.activation]
-    wanting.sort(key=lambda entry: (cache.older_rival(entry[0]) is not None, entry[0].precedence), reverse=True)
+    acting = {it.autoscaler_uid for _, it in stored}
+
+    def rank(autoscaler: Autoscaler) -> tuple[bool, str, bool, str]:
+        """Creation times have whole seconds, and every replica must break a tie in the same way."""
+        _, name, uid = autoscaler.identity
+        return cache.older_rival(autoscaler) is not None, autoscaler.created, uid not in acting, name
+
+    wanting.sort(key=lambda entry: rank(entry[0]), reverse=True)
     borrowers: dict[Key, list[Autoscaler]] = {}
     for autoscaler, spec, activation in wanting:
         key = autoscaler.identity.namespace, activation.service
@@ -74,7 +81,7 @@ def assign(
         if SET_LABEL in autoscaler.labels or sets.is_controlled(SERVICES, *key):
             borrowers.setdefault(key, []).append(autoscaler)
         # An older autoscaler does not lose its Service to another by turning invalid.
-        elif not (owner and owner.parsed.spec is None and owner.precedence < autoscaler.precedence):
+        elif not (owner and owner.parsed.spec is None and owner.created <= autoscaler.created):
             configs[key] = ServiceConfig(autoscaler.identity.uid, spec.scale_target_ref, activation, autoscaler)
     if revision_sets := [it for it in sets if is_staying(it.identity.namespace) and not it.deleting]:
         by_name = {it.identity[:2]: it for it in living.values() if not it.is_aibrix}

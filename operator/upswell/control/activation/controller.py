@@ -86,6 +86,8 @@ class ActivationController:
         self._configs: dict[Key, ServiceConfig] = {}
         """Those of the other replicas' Services too."""
         self._settled: set[int] = set()
+        self._left_alone: dict[Key, Route] = {}
+        """Routes that stay published, without a reconciler, in namespaces that another installation may have."""
         self._activators_version = 0
         self._strays: dict[str, float] = {}
         self._managers: ManagersByPod = {}
@@ -117,7 +119,7 @@ class ActivationController:
         owner = config.autoscaler if config else None
         if reconciler and owner is autoscaler:
             return reconciler.view()
-        if owner and owner.precedence < autoscaler.precedence:
+        if owner and owner is not autoscaler and owner.created <= autoscaler.created:
             return refused("ServiceTaken", f"the PodAutoscaler {owner.identity.name} activates the Service already")
         if sets.get(namespace, service) is None:
             if SET_LABEL in autoscaler.labels:
@@ -224,7 +226,7 @@ class ActivationController:
         try:
             async for _ in self._caches.changes.follow(_RESYNC_SECONDS):
                 self._assign()
-                if self._settled == self._shards.held.keys():
+                if self._settled == self._shards.held.keys() or self._ownership.is_disputed:
                     settle_by = None
                     continue
                 # One target that cannot be read must not keep every activator unready.
@@ -235,7 +237,8 @@ class ActivationController:
                     asyncio.get_running_loop().call_later(0.1, self._caches.changes.notify)
         finally:
             while self._reconcilers:
-                self._reconcilers.popitem()[1].stop(_keep)
+                self._reconcilers.popitem()[1].stop(Route.disown)
+            self._left_alone.clear()
             self._by_namespace, self._by_autoscaler, self._configs, self._settled = {}, {}, {}, set()
 
     def _settle(self, shards: set[int]) -> None:
@@ -244,13 +247,20 @@ class ActivationController:
 
     def _stop_others(self) -> None:
         """The activators hear first which shards have gone, so that they keep those routes for the next owner."""
-        self._settle(self._settled & self._shards.held.keys())
+        has_lost_a_shard = not self._settled <= self._shards.held.keys()
+        self._settle(set() if self._ownership.is_disputed else self._settled & self._shards.held.keys())
+        while has_lost_a_shard and self._left_alone:
+            self._left_alone.popitem()[1].disown()
         for key, reconciler in list(self._reconcilers.items()):
             if not self._covers(key[0]):
                 # While we look up another installation, or it takes over, requests still come to our activators.
-                self._stop(key, _keep)
+                self._stop(key, functools.partial(self._leave_alone, key))
             elif not self._fence_of(key, reconciler.config):
                 self._stop(key, Route.disown)
+
+    def _leave_alone(self, key: Key, route: Route) -> None:
+        route.release_ports()
+        self._left_alone[key] = route
 
     def _stop(self, key: Key, end_route: Callable[[Route], None]) -> None:
         (reconciler := self._reconcilers.pop(key)).stop(end_route)
@@ -284,6 +294,7 @@ class ActivationController:
                     self._by_autoscaler[config.autoscaler] = ours
 
     def _start(self, key: Key, config: ServiceConfig) -> None:
+        self._left_alone.pop(key, None)
         router = Router(
             key,
             config,
@@ -325,7 +336,3 @@ class ActivationController:
             self._ownership.of_name(namespace, pod.name)
         ]
         return fences[0]
-
-
-def _keep(route: Route) -> None:
-    route.release_ports()

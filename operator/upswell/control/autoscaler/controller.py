@@ -67,7 +67,8 @@ class AutoscalerController:
         self._is_running = False
         self._lag, self._http = LagMonitor(), HttpClient(observer=metrics.observe_scrape)
         budgets, pacer = Budgets(self._http), Pacer()
-        limiter, selector = StatusLimiter(now=time.monotonic()), ScaleDownSelector(client, caches.pods)
+        shards, selector = ownership.shards, ScaleDownSelector(client, caches.pods)
+        limiter = StatusLimiter(now=time.monotonic(), share=lambda: len(shards.held) / shards.count)
 
         def new_collector(autoscaler: Autoscaler, target_uid: str) -> MetricCollector:
             namespace = autoscaler.identity.namespace

@@ -6,7 +6,7 @@ own, and at most every other turn while figures wait. A load that has really mov
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from upswell.api.clock import parse_timestamp
 from upswell.kube.client import Json
@@ -55,7 +55,9 @@ class Staleness:
 class StatusLimiter:
     """Decides, for all autoscalers together, which new statuses are written now."""
 
-    def __init__(self, *, now: float) -> None:
+    def __init__(self, *, now: float, share: Callable[[], float] = lambda: 1) -> None:
+        """`share` is this replica's part of the installation's budget."""
+        self._share = share
         self._budget = float(_DRIFT_BURST)
         self._counted_at = now
         # Who waits, in order, and when each last asked.
@@ -93,7 +95,9 @@ class StatusLimiter:
 
     def _has_turn(self, uid: str, queue: dict[str, float], now: float) -> bool:
         """Without the queues, the few whose moment follows each refill would take every write."""
-        self._budget = min(_DRIFT_BURST, self._budget + (now - self._counted_at) * _DRIFT_WRITES_PER_SECOND)
+        self._budget = min(
+            _DRIFT_BURST, self._budget + (now - self._counted_at) * _DRIFT_WRITES_PER_SECOND * self._share()
+        )
         self._counted_at = queue[uid] = now
         for waiting in self._new_rules, self._new_figures:
             while waiting and now - waiting[first := next(iter(waiting))] > _GAVE_UP_AFTER:

@@ -42,7 +42,7 @@ class SchedulerCache:
         self.taken_over = asyncio.Event()
         """Set once this replica has reserved what was bound before it took part. Nothing may be placed before that."""
         self.version = 0
-        """That of the latest pod that the watch has shown."""
+        """That of the latest pod that the API server has shown us, in the watch or in an answer."""
         self._client = client
         self._namespaces = namespaces
         self._on_expired = on_expired
@@ -103,6 +103,7 @@ class SchedulerCache:
     def reserve_if_bound(self, body: Json) -> None:
         """Hold room for a pod that the API server has shown us on a node, until the watch does too."""
         pod = read_pod(body)
+        self._note_version(body)
         if pod.node and not pod.finished:
             self.cluster.reserve(pod, pod.node, now=time.monotonic())
 

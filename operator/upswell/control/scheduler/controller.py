@@ -37,19 +37,19 @@ class Scheduler:
         events: EventRecorder,
         namespaces: tuple[str, ...],
         *,
-        membership: Fence,
+        fence: Fence,
         leadership: Fence,
         lock: Lock,
         twin_lock: Lock,
     ) -> None:
         self.twin_lock = twin_lock
-        self._membership, self._leadership, self._lock = membership, leadership, lock
+        self._fence, self._leadership, self._lock = fence, leadership, lock
         self._queue = SchedulingQueue()
         cluster = Cluster(on_change=self._queue.cluster_changed, on_pod=self._pod_changed)
         self.cache = SchedulerCache(client, watches, cluster, namespaces, on_expired=self._queue.activate)
         self._preemptor = Preemptor(client, events, self.cache)
         self._binder = Binder(client, events, self.cache, self._queue, self._preemptor, lock)
-        self._creator = PodCreator(client, self.cache, membership, lock)
+        self._creator = PodCreator(client, self.cache, fence, lock)
 
     async def run(self) -> None:
         """Run until cancelled."""
@@ -58,7 +58,7 @@ class Scheduler:
             tasks.create_task(self.cache.expire_reservations())
             tasks.create_task(self._lock.run(self.cache))
             tasks.create_task(self.twin_lock.run(self.cache))
-            tasks.create_task(self._membership.run_each_term(self._take_part))
+            tasks.create_task(self._fence.run_each_term(self._take_part))
             await self._leadership.run_each_term(self._lead)
 
     def is_new(self, pod: Json) -> bool:

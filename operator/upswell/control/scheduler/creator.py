@@ -26,10 +26,10 @@ _TAKE_OVER_SECONDS, _LOCK_SECONDS = 2.0, 0.3
 class PodCreator:
     """Creates the first pod of a waking target. It judges a dry run, since admission can change what a pod needs."""
 
-    def __init__(self, client: KubeClient, cache: SchedulerCache, membership: Fence, lock: Lock) -> None:
+    def __init__(self, client: KubeClient, cache: SchedulerCache, fence: Fence, lock: Lock) -> None:
         self._client = client
         self._cache = cache
-        self._membership, self._lock = membership, lock
+        self._fence, self._lock = fence, lock
 
     async def create(self, namespace: str, manifest: Json, preferred_node: str | None) -> Creation:
         started = time.monotonic()
@@ -89,6 +89,6 @@ class PodCreator:
     def _why_not_now(self, namespace: str) -> str | None:
         if not self._cache.manages(namespace):
             return f"this operator does not place pods in the namespace {namespace}"
-        if not self._membership.held:
+        if not self._fence.held:
             return "this replica does not hold its Lease"
         return None if self._cache.synced else "our view of the cluster is not current"

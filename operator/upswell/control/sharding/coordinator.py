@@ -12,7 +12,7 @@ from upswell.control.sharding.leases import Leases
 from upswell.control.sharding.lock import LeaseLock, Lock
 from upswell.control.sharding.membership import Membership
 from upswell.control.sharding.ownership import Ownership
-from upswell.control.sharding.shards import TAKES_ALL, Histories, ShardClaimer, Shards
+from upswell.control.sharding.shards import TAKES_ALL, HistoryCarrier, ShardClaimer, Shards
 from upswell.kube.client import Json, KubeClient
 from upswell.kube.fence import Fence
 from upswell.link.messages import Peer
@@ -80,7 +80,7 @@ class Coordinator:
 
     # Running.
 
-    async def run(self, histories: Histories) -> None:
+    async def run(self, histories: HistoryCarrier) -> None:
         """Call it once the caches are complete, since a replica that could not act must take no shard."""
         self.ownership.follow_objects()
         async with asyncio.TaskGroup() as tasks:
@@ -110,7 +110,8 @@ class Coordinator:
             await changed.wait()
             changed.clear()
             self.ownership.follow_members()
-            if peers != (peers := self.peers()):
+            before, peers = peers, self.peers()
+            if peers != before:
                 for on_peers in self._on_peers:
                     on_peers()
 

@@ -2,7 +2,8 @@
 
 A target's shard comes from its namespace and name, and its autoscalers and its Service go with it. Two things need
 several targets on one replica. A RevisionSet has its revisions in its own shard, and a CapacityPool has all that is in
-its namespaces in one. Where the object itself does not show that, as the label on a revision does, it is a *move*.
+its namespaces in one. Where the object itself does not show that, as the label on a revision does,
+it is an *override*.
 """
 
 import hashlib
@@ -13,28 +14,30 @@ from upswell.api.revision_set import SET_LABEL
 from upswell.cache.autoscalers import Autoscaler
 from upswell.cache.caches import Caches
 
-Moves = Mapping[str, int]
+Overrides = Mapping[str, int]
 """The shard for a whole `namespace`, or for the target at `namespace/name`."""
-_MOST_MOVES_PER_NAMESPACE = 50
-"""Past this the whole namespace is one move, since every replica repeats the moves in each renewal of its Lease."""
+_MOST_BYTES_PER_NAMESPACE, _MOST_BYTES = 2_000, 32_000
+"""Past these, a namespace has one override as a whole, since every replica repeats them all in each of its renewals."""
 
 
 def hashed(key: str, count: int) -> int:
     return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=4).digest()) % count
 
 
-def find_moves(caches: Caches, count: int) -> dict[str, int]:
+def find_overrides(caches: Caches, count: int) -> dict[str, int]:
     pools = ((pool.identity.name, pool.parsed.spec.namespaces) for pool in caches.pools if pool.parsed.spec)
-    moves = {namespace: hashed(pool, count) for namespace, pool in first_of_linked(pools).items()}
+    overrides = {namespace: hashed(pool, count) for namespace, pool in first_of_linked(pools).items()}
     by_namespace = defaultdict[str, dict[str, int]](dict)
-    for autoscaler, revision_set in _users_own_revisions(caches):
+    for autoscaler, revision_set in _unmarked_revisions(caches):
         namespace, spec = autoscaler.identity.namespace, autoscaler.parsed.spec
         key = f"{namespace}/{spec.scale_target_ref.name if spec else autoscaler.identity.name}"
         by_namespace[namespace].setdefault(key, hashed(f"{namespace}/{revision_set}", count))
-    for namespace, targets in by_namespace.items():
-        if namespace not in moves:
-            moves |= targets if len(targets) <= _MOST_MOVES_PER_NAMESPACE else {namespace: hashed(namespace, count)}
-    return moves
+    room = _MOST_BYTES
+    for size, namespace in sorted((sum(map(len, it)), key) for key, it in by_namespace.items() if key not in overrides):
+        room -= size
+        is_listed = size <= _MOST_BYTES_PER_NAMESPACE and room >= 0
+        overrides |= by_namespace[namespace] if is_listed else {namespace: hashed(namespace, count)}
+    return overrides
 
 
 def first_of_linked(pools: Iterable[tuple[str, Iterable[str]]]) -> dict[str, str]:
@@ -49,7 +52,7 @@ def first_of_linked(pools: Iterable[tuple[str, Iterable[str]]]) -> dict[str, str
     return first
 
 
-def _users_own_revisions(caches: Caches) -> Iterator[tuple[Autoscaler, str]]:
+def _unmarked_revisions(caches: Caches) -> Iterator[tuple[Autoscaler, str]]:
     """Each with its RevisionSet, in an order that is the same on every replica."""
     sets, found = caches.revision_sets, dict[Autoscaler, str]()
     everything = sorted(sets, key=lambda it: it.identity)
@@ -58,9 +61,16 @@ def _users_own_revisions(caches: Caches) -> Iterator[tuple[Autoscaler, str]]:
     for revision_set, name in *listed, *asked:
         if autoscaler := caches.autoscalers.named(revision_set.identity.namespace, name or ""):
             found.setdefault(autoscaler, revision_set.identity.name)
-    for autoscaler in caches.autoscalers if everything else ():
+    for autoscaler in caches.autoscalers:
         spec = autoscaler.parsed.spec
+        if label := autoscaler.labels.get(SET_LABEL):
+            found.setdefault(autoscaler, label)
         if spec and spec.activation and sets.get(autoscaler.identity.namespace, spec.activation.service):
             found.setdefault(autoscaler, spec.activation.service)
-    own = ((it, name) for it, name in found.items() if it.labels.get(SET_LABEL) != name)
+    # The label of a revision whose RevisionSet is gone may be removed at any moment, so it proves nothing.
+    own = (
+        (it, name)
+        for it, name in found.items()
+        if it.labels.get(SET_LABEL) != name or not sets.get(it.identity.namespace, name)
+    )
     return iter(sorted(own, key=lambda entry: entry[0].identity))

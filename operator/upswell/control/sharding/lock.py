@@ -14,6 +14,10 @@ from upswell.kube.client import ApiError, KubeError
 from upswell.runtime.retry import RepeatFilter, wait_at_most
 
 _PODS_VERSION = f"{GROUP}/pods-version"
+_MUST_LIST = f"{GROUP}/bindings-unseen"
+"""A binding's answer has no version. If our watch has yet to show one, the next holder lists the bound pods."""
+_SETTLE_SECONDS = 5.0
+"""How long we wait for our watch before we release it. By then a write whose answer was lost has been looked up."""
 _POLL_SECONDS, _RESTING_SECONDS = 0.01, 5.0
 _STALEST_SECONDS = 40.0
 """No watch that counts as current is further behind. After a restore of etcd, a version might never be reached."""
@@ -24,7 +28,7 @@ class PodView(Protocol):
 
     @property
     def version(self) -> int:
-        """That of the latest pod that the watch has shown."""
+        """That of the latest pod that it has seen or created."""
 
     @property
     def awaits_own_pods(self) -> bool:
@@ -36,7 +40,7 @@ class PodView(Protocol):
 
 
 class Lock:
-    """Held on behalf of this replica's users. This one is for an operator without an election, and is always held."""
+    """A lock that is held on behalf of this replica's users. Where there are no other replicas, it is always held."""
 
     def __init__(self) -> None:
         self._users: dict[Hashable, float] = {}
@@ -84,7 +88,8 @@ class LeaseLock(Lock):
         self._leases, self._membership, self._name = leases, membership, f"{leases.name}-{purpose}"
         self._changed = leases.subscribe()
         self._own: Lease | None = None
-        self._has_caught_up = self._was_released = False
+        self._has_caught_up = self._must_list = False
+        self._unwanted_since = math.inf
 
     @property
     def held(self) -> bool:
@@ -116,10 +121,19 @@ class LeaseLock(Lock):
         if self._own and self._is_ours:
             if not self._has_caught_up:
                 await self._catch_up(self._own, pods)
-            if is_wanted or not self._has_caught_up or pods.awaits_own_pods:
-                return not (is_wanted and self._has_caught_up)
+            if is_wanted:
+                self._unwanted_since = math.inf
+                return not self._has_caught_up
+            self._unwanted_since = min(self._unwanted_since, time.monotonic())
+            if pods.awaits_own_pods and time.monotonic() - self._unwanted_since < _SETTLE_SECONDS:
+                return True
             own, self._own = self._own, None
-            await self._leases.write(self._name, own, "", {_PODS_VERSION: str(pods.version)})
+            version, must_list = max(pods.version, _version_in(own)), pods.awaits_own_pods or self._must_list
+            notes = {
+                _PODS_VERSION: str(pods.version if self._has_caught_up else version),
+                _MUST_LIST: "true" if must_list else None,
+            }
+            await self._leases.write(self._name, own, "", notes)
             return False
         # One that names us is from a write that failed or whose answer was lost, and nobody else can take it.
         holder = seen.holder if seen else ""
@@ -128,16 +142,19 @@ class LeaseLock(Lock):
             and identity in living
             and (holder == identity or (is_wanted and holder not in living))
         ):
-            self._has_caught_up, self._was_released = False, not holder
+            self._has_caught_up, self._unwanted_since = False, math.inf
+            self._must_list = seen is not None and (bool(holder) or _MUST_LIST in seen.annotations)
             self._own = await self._leases.write(self._name, seen, identity)
             await self._catch_up(self._own, pods)
             return True
         return False
 
     async def _catch_up(self, own: Lease, pods: PodView) -> None:
-        if not self._was_released:
+        if self._must_list:
             await pods.reserve_bound_pods()
-            self._was_released = True
-        version = own.annotations.get(_PODS_VERSION, "")
-        is_seen = not version.isdecimal() or pods.has_reached(int(version))
-        self._has_caught_up = is_seen or time.monotonic() - own.seen_at > _STALEST_SECONDS
+            self._must_list = False
+        self._has_caught_up = pods.has_reached(_version_in(own)) or time.monotonic() - own.seen_at > _STALEST_SECONDS
+
+
+def _version_in(lease: Lease) -> int:
+    return int(text) if (text := lease.annotations.get(_PODS_VERSION, "")).isdecimal() else 0

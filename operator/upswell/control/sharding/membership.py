@@ -1,9 +1,9 @@
 """Which replicas are alive, and which of them leads.
 
-Each replica renews a Lease of its own. It may write for TERM seconds from the moment that it *sent* a renewal. Another
-revokes that Lease once it has *seen* it unchanged for DURATION, which is longer, and the resource version makes that
-fail if there has been a renewal after all. No wall clocks are compared. A revoked identity is never used again, so all
-that it held is free from then on.
+Each replica renews a Lease of its own. It may write for RENEW_DEADLINE seconds from the moment that it *sent* a
+renewal. Another revokes that Lease once it has *seen* it unchanged for DURATION, which is longer, and the resource
+version makes that fail if there has been a renewal after all. No wall clocks are compared. A revoked identity is never
+used again, so all that it held is free from then on.
 
 The installation's own Lease names the leader, and offers a number of shards. A replica takes part only under an offer
 of the number that it was started with. Any other waits, as one of the first release does, until that Lease is vacant or
@@ -35,10 +35,10 @@ WATCHED_NAMESPACES = f"{GROUP}/namespaces"
 """The annotation by which a Lease tells other installations where its holder acts: a list with commas, or `*`."""
 _OFFERED_SHARDS, _OFFERED_BY = f"{GROUP}/shards", f"{GROUP}/shards-offered-by"
 """The first release keeps the annotations that it finds, so an offer names the holder that made it."""
-DURATION, TERM, _RENEW_EVERY = 7, 5.0, 2.0
-INSTALLATION_DURATION, _INSTALLATION_TERM, _RENEW_INSTALLATION_EVERY = 15, 12.0, 4.0
+DURATION, RENEW_DEADLINE, _RENEW_EVERY = 7, 5.0, 2.0
+INSTALLATION_DURATION, _INSTALLATION_RENEW_DEADLINE, _RENEW_INSTALLATION_EVERY = 15, 12.0, 4.0
 _LAPSE_SECONDS = 5.0
-"""For so long after its term, a replica only stops writing. Then it lets go of its activators too."""
+"""For so long after its deadline, a replica only stops writing. Then it lets go of its activators too."""
 _RETRY_SECONDS = 0.5
 _CONFLICT_TRIES = 3
 _REFUSING = Gauge("upswell_shards_refused", "1 while the leader offers another number of shards than this replica has.")
@@ -62,7 +62,7 @@ class Membership:
         self.leadership = Fence(self.allowance)
         self._leases = leases
         self._watched = ",".join(watched) or "*"
-        self._slots = [f"{leases.name}-replica-{number}" for number in range(shard_count)]
+        self._names = [f"{leases.name}-replica-{number}" for number in range(shard_count)]
         self._own: Lease | None = None
         self._installation: Lease | None = None
         self._annotations: dict[str, str | None] = {}
@@ -73,12 +73,13 @@ class Membership:
         self._last_report = ""
 
     def allowance(self) -> float:
-        until = min(self._renewed_at + TERM, self._installation_renewed_at + _INSTALLATION_TERM)
+        until = min(self._renewed_at + RENEW_DEADLINE, self._installation_renewed_at + _INSTALLATION_RENEW_DEADLINE)
         return until - time.monotonic()
 
     def members(self) -> list[Member]:
-        """As the watch shows them, this replica included."""
-        return sorted(Member(lease.holder, lease.annotations) for _, lease in self._taken_slots())
+        """As the watch shows them, this replica included. A write that lands late can give one a second Lease."""
+        oldest_first = sorted((lease for _, lease in self._held_leases()), key=lambda lease: lease.version)
+        return [Member(*it) for it in sorted({lease.holder: lease.annotations for lease in oldest_first}.items())]
 
     def announce(self, key: str, text: str | None) -> None:
         """Tell the others, at once, through our own Lease."""
@@ -128,7 +129,6 @@ class Membership:
         if self._own and (is_due or not was_held):
             await self._renew_installation()
         if self._own and self.allowance() > 0:
-            self._connected_at = self._connected_at if was_held else time.monotonic()
             self.fence.open()
             self._follow_leader()
             if not was_held:
@@ -138,7 +138,7 @@ class Membership:
         if self._own and not is_sure:
             await self._check_own()
         if self._own is None:
-            if not (free := await self._free_slot()):
+            if not (free := await self._vacant_lease()):
                 message = f"standing by: there are more replicas than the {self.shard_count} shards"
                 self._report(logging.INFO, message)
                 return
@@ -146,7 +146,7 @@ class Membership:
         else:
             name, base = self._own.body["metadata"]["name"], self._own
         sent_at, identity = time.monotonic(), self.identity
-        # What the slot's last holder announced is not ours to repeat.
+        # What its last holder announced is not ours to repeat.
         annotations = {**dict.fromkeys(base.annotations if base and not self._own else ()), **self._annotations}
         try:
             written = await self._leases.write(name, base, identity, annotations, seconds=DURATION)
@@ -155,6 +155,7 @@ class Membership:
                 await self._check_own()
             raise
         if identity == self.identity:
+            self._connected_at = self._connected_at if self.allowance() > 0 else time.monotonic()
             self._own, self._renewed_at = written, sent_at
 
     async def _check_own(self) -> None:
@@ -166,12 +167,12 @@ class Membership:
             log.warning("this replica's Lease has run out, so others have its shards; it joins them again")
             self._end()
 
-    async def _free_slot(self) -> tuple[str, Lease | None] | None:
+    async def _vacant_lease(self) -> tuple[str, Lease | None] | None:
         """One that names us already is from a write whose answer was lost."""
         await self._leases.watch.complete.wait()
-        slots = [(name, self._leases.get(name)) for name in self._slots]
-        ours = (it for it in slots if it[1] and it[1].holder == self.identity)
-        return next(ours, None) or next((it for it in slots if not (it[1] and it[1].holder)), None)
+        leases = [(name, self._leases.get(name)) for name in self._names]
+        ours = (it for it in leases if it[1] and it[1].holder == self.identity)
+        return next(ours, None) or next((it for it in leases if not (it[1] and it[1].holder)), None)
 
     async def _renew_installation(self) -> None:
         name, seen = self._leases.name, self._leases.get(self._leases.name)
@@ -244,11 +245,11 @@ class Membership:
 
     async def _replace_the_silent(self) -> float:
         """Returns the seconds until a Lease could next run out."""
-        is_waiting_for_a_slot = self._own is None and self._installation is not None and self._may_take_part()
-        if not (self.fence.held or is_waiting_for_a_slot):
+        waits_for_a_vacancy = self._own is None and self._installation is not None and self._may_take_part()
+        if not (self.fence.held or waits_for_a_vacancy):
             return _RENEW_EVERY
         rest = _RENEW_EVERY
-        for name, lease in [it for it in self._taken_slots() if it[1].holder != self.identity]:
+        for name, lease in [it for it in self._held_leases() if it[1].holder != self.identity]:
             if (left := max(lease.seen_at, self._connected_at) + DURATION - time.monotonic()) <= 0:
                 await self._leases.write(name, lease, "")
                 log.warning("the replica %s has been silent for %d s, so its shards are free", lease.holder, DURATION)
@@ -270,8 +271,8 @@ class Membership:
             await self._write_installation(lease, self.identity)
             self._follow_leader()
 
-    def _taken_slots(self) -> Iterator[tuple[str, Lease]]:
-        return ((name, lease) for name in self._slots if (lease := self._leases.get(name)) and lease.holder)
+    def _held_leases(self) -> Iterator[tuple[str, Lease]]:
+        return ((name, lease) for name in self._names if (lease := self._leases.get(name)) and lease.holder)
 
     def _end(self) -> None:
         self.leadership.close()
@@ -295,7 +296,7 @@ class Membership:
     async def _vacate_if_last(self) -> None:
         """One that joins after our list must renew this Lease before it acts, and then our write fails."""
         lease = await self._leases.read(self._leases.name)
-        if lease and self._is_offered(lease) and not any(it.holder for it in await self._leases.list(self._slots)):
+        if lease and self._is_offered(lease) and not any(it.holder for it in await self._leases.list(self._names)):
             await self._leases.write(self._leases.name, lease, "", seconds=INSTALLATION_DURATION)
             log.info("handed over the Lease %s", self._name)
 

@@ -11,19 +11,19 @@ from upswell.api.revision_set import SET_LABEL
 from upswell.api.target import TargetRef
 from upswell.cache.autoscalers import Autoscaler
 from upswell.cache.caches import Caches
-from upswell.control.sharding.keys import Moves, find_moves, hashed
+from upswell.control.sharding.keys import Overrides, find_overrides, hashed
 from upswell.control.sharding.membership import Membership
 from upswell.control.sharding.shards import Shards
 from upswell.kube.fence import Fence
 
-_MOVES = f"{GROUP}/moves"
+_OVERRIDES = f"{GROUP}/overrides"
 _hashed = functools.lru_cache(maxsize=1 << 16)(hashed)
 
 
 class Ownership:
     """Finds the fence behind which this replica acts on an object. It is None for another replica's.
 
-    Replicas learn of a move at different times. So each announces the moves that it knows, and acts on an object only
+    Replicas learn of an override at different times. So each announces those that it knows, and acts on an object only
     if it holds every shard in which any replica has that object. Without `membership`, there are no other replicas.
     """
 
@@ -32,10 +32,15 @@ class Ownership:
     ) -> None:
         self.shards = shards
         self._caches, self._membership, self._acts_in = caches, membership, acts_in
-        self._moves: Moves = {}
-        self._other_moves: list[Moves] = []
+        self._overrides: Overrides = {}
+        self._other_overrides: list[Overrides] = []
         self._announced: set[str] = set()
         self._subscribers: list[Callable[[], None]] = []
+
+    @property
+    def is_disputed(self) -> bool:
+        """Whether the replicas disagree on some object's shard, which may then have no owner."""
+        return bool(self._other_overrides)
 
     def subscribe(self, on_change: Callable[[], None]) -> None:
         """It is called as soon as a shard has come or gone, or an object has moved to another."""
@@ -50,7 +55,7 @@ class Ownership:
         return self._fence(*self._key_of(autoscaler))
 
     def shard_of(self, autoscaler: Autoscaler) -> int:
-        return self._shard(self._moves, *self._key_of(autoscaler))
+        return self._shard(self._overrides, *self._key_of(autoscaler))
 
     def of_target(self, namespace: str, target: TargetRef) -> Fence | None:
         return self._fence(namespace, self._set_with(namespace, target) or target.name, target.name)
@@ -61,31 +66,33 @@ class Ownership:
 
     def of_pool(self, name: str, namespaces: tuple[str, ...]) -> Fence | None:
         """One that is invalid has no `namespaces`."""
-        shards = {self._shard(it, namespace, "", "") for it in self._all_moves for namespace in namespaces}
+        shards = {self._shard(it, namespace, "", "") for it in self._all_overrides for namespace in namespaces}
         return self._held_if_all(
-            self._moves.get(namespaces[0]) if namespaces else _hashed(name, self.shards.count), shards
+            self._overrides.get(namespaces[0]) if namespaces else _hashed(name, self.shards.count), shards
         )
 
     def follow_objects(self) -> None:
-        if (moves := find_moves(self._caches, self.shards.count)) != self._moves:
-            self._moves, self._announced = moves, set()
+        if (overrides := find_overrides(self._caches, self.shards.count)) != self._overrides:
+            self._overrides, self._announced = overrides, set()
             if self._membership:
-                self._membership.announce(_MOVES, _encode(moves) or None)
+                self._membership.announce(_OVERRIDES, _encode(overrides) or None)
                 self.follow_members()
             self.changed()
 
     def follow_members(self) -> None:
-        """Our own Lease counts too, since the others go by our earlier moves until it shows the new ones."""
-        texts = {it.annotations.get(_MOVES, "") for it in self._membership.members()} if self._membership else set()
+        """Our own Lease counts too, since the others go by what we announced before until it shows the change."""
+        texts = {it.annotations.get(_OVERRIDES, "") for it in self._membership.members()} if self._membership else set()
         if texts != self._announced:
             self._announced = texts
-            if (others := [_decode(text) for text in sorted(texts - {_encode(self._moves)})]) != self._other_moves:
-                self._other_moves = others
+            if (
+                others := [_decode(text) for text in sorted(texts - {_encode(self._overrides)})]
+            ) != self._other_overrides:
+                self._other_overrides = others
                 self.changed()
 
     @property
-    def _all_moves(self) -> list[Moves]:
-        return [self._moves, *self._other_moves]
+    def _all_overrides(self) -> list[Overrides]:
+        return [self._overrides, *self._other_overrides]
 
     def _key_of(self, autoscaler: Autoscaler) -> tuple[str, str, str]:
         """Its namespace, the name that is hashed, and that of its target."""
@@ -100,26 +107,26 @@ class Ownership:
         claiming = self._caches.autoscalers.claiming(namespace, target)
         return min((name for it in claiming if (name := it.labels.get(SET_LABEL))), default=None)
 
-    def _shard(self, moves: Moves, namespace: str, name: str, target: str) -> int:
-        moved = moves.get(namespace, moves.get(f"{namespace}/{target}")) if moves else None
-        return _hashed(f"{namespace}/{name}", self.shards.count) if moved is None else moved
+    def _shard(self, overrides: Overrides, namespace: str, name: str, target: str) -> int:
+        shard = overrides.get(namespace, overrides.get(f"{namespace}/{target}")) if overrides else None
+        return _hashed(f"{namespace}/{name}", self.shards.count) if shard is None else shard
 
     def _fence(self, namespace: str, name: str, target: str) -> Fence | None:
         if not self._acts_in(namespace):
             return None
-        others = {self._shard(it, namespace, name, target) for it in self._other_moves}
-        return self._held_if_all(self._shard(self._moves, namespace, name, target), others)
+        others = {self._shard(it, namespace, name, target) for it in self._other_overrides}
+        return self._held_if_all(self._shard(self._overrides, namespace, name, target), others)
 
     def _held_if_all(self, shard: int | None, others: set[int]) -> Fence | None:
         held = self.shards.held
         return held.get(shard) if shard is not None and others <= held.keys() else None
 
 
-def _encode(moves: Moves) -> str:
-    return msgspec.json.encode(moves, order="sorted").decode() if moves else ""
+def _encode(overrides: Overrides) -> str:
+    return msgspec.json.encode(overrides, order="sorted").decode() if overrides else ""
 
 
-def _decode(text: str) -> Moves:
+def _decode(text: str) -> Overrides:
     with contextlib.suppress(msgspec.DecodeError):
         return msgspec.json.decode(text, type=dict[str, int])
     return {}

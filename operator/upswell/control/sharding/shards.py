@@ -32,7 +32,7 @@ _WRITES_AT_ONCE = 8
 _RETRY_SECONDS, _RESTING_SECONDS = 0.25, 5.0
 
 
-class Histories(Protocol):
+class HistoryCarrier(Protocol):
     """What the autoscalers have learned, which goes with their shard."""
 
     def pack(self, shards: Collection[int]) -> Mapping[int, bytes]: ...
@@ -72,7 +72,7 @@ class ShardClaimer:
         shards: Shards,
         leases: Leases,
         membership: Membership,
-        histories: Histories,
+        histories: HistoryCarrier,
         on_change: Callable[[], None],
     ) -> None:
         self._shards, self._leases, self._membership = shards, leases, membership
@@ -92,7 +92,8 @@ class ShardClaimer:
             except KubeError as error:
                 await failures.back_off("claiming or releasing a shard", error)
                 continue
-            if not has_moved and reported != (reported := len(self._claims)):
+            if not has_moved and reported != len(self._claims):
+                reported = len(self._claims)
                 log.info("this replica holds %d of %s", reported, counted(self._shards.count, "shard"))
             await wait_at_most(changed, _RESTING_SECONDS if self._leases.watch.synced() else _RETRY_SECONDS)
 
