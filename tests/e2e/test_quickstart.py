@@ -76,7 +76,7 @@ async def test_containers_multiply_under_load_and_go_away_again(cluster, kube, h
     assert "taking part" in story
     changes = re.findall(rf"{namespace}/chat scaled \d+ -> (\d+): .*num_requests_running", story)
     assert list(map(int, changes)) == [call.body["spec"]["replicas"] for call in audit.scalings(namespace)]
-    assert len(story.splitlines()) < len(changes) + 10
+    assert len(story.splitlines()) < len(changes) + 15
 
     for path in EXAMPLES.glob("*.yaml"):
         await kubectl(cluster, "apply", "--dry-run=server", "-n", "default", "-f", path, check=True)

@@ -37,11 +37,11 @@ class Coordinator:
         )
         self._claimer: ShardClaimer | None = None
         self._on_peers: list[Callable[[], None]] = []
-        alone = Fence(is_open=True)
+        alone = Fence()
         self.fence = self._membership.fence if self._membership else alone
         """Open while this replica takes part."""
         self.leadership = self._membership.leadership if self._membership else alone
-        self.shards = Shards(options.shards) if self._membership else Shards(1, {0: alone})
+        self.shards = Shards(options.shards if self._membership else 1)
         self.ownership = Ownership(self.shards, caches, self._membership, acts_in)
 
     def new_lock(self, purpose: str) -> Lock:
@@ -92,6 +92,10 @@ class Coordinator:
                 self._claimer = ShardClaimer(self.shards, self.leases, membership, histories, self.ownership.changed)
                 for part in self.leases.watch.run, membership.run, self._claimer.run, self._follow_members:
                     tasks.create_task(part())
+            else:
+                self.shards.held[0] = self.fence
+                self.fence.open()
+                self.ownership.changed()
 
     async def leave(self) -> None:
         """Hand everything over. Call this after `run` has ended, and before the autoscalers have stopped."""

@@ -55,7 +55,6 @@ class Leases:
         self._label = name[:63].rstrip(".-")
         self._seen: dict[str, Lease] = {}
         self._events: list[asyncio.Event] = []
-        self._owner: Json | None = None
         self.watch = Informer(client, LEASES, namespace=namespace, params={"labelSelector": self.selector})
         self.watch.subscribe(self._changed, self._deleted)
 
@@ -106,15 +105,10 @@ class Leases:
         merged = {**(base.annotations if base else {}), **(annotations or {})}
         metadata["annotations"] = {key: text for key, text in merged.items() if text is not None}
         metadata["labels"] = metadata.get("labels", {}) | {INSTALLATION: self._label}
-        if name != self.name and self._owner:
-            metadata["ownerReferences"] = [self._owner]
         body = {"metadata": metadata, "spec": spec | {"holderIdentity": holder}}
         method, path = ("PUT", LEASES.path(self.namespace, name)) if exists else ("POST", LEASES.path(self.namespace))
         lease = Lease(await self._client.request(method, path, body=body, timeout=_CALL_TIMEOUT, retry=False))
         self.last_written = lease.version
-        if name == self.name:  # Whoever deletes it after an uninstall is rid of the others too.
-            uid = lease.body["metadata"]["uid"]
-            self._owner = {"apiVersion": LEASES.api_version, "kind": "Lease", "name": name, "uid": uid}
         return lease
 
     def _changed(self, body: Json) -> None:
