@@ -61,6 +61,23 @@ async def open_gate(cluster, address):
         return True
 
 
+def eras(audit, release, an_earlier_pod):
+    """Which release held the Lease, in order. A pod may write beside the holder only if both are of the present one."""
+
+    def era(pod):
+        return "earlier" if pod.rpartition("-")[0] == an_earlier_pod.rpartition("-")[0] else "present"
+
+    holder, found = "", []
+    writes = [it for it in audit.writes(0) if it.account == release.name and "sweep" not in it.pod]
+    for call in sorted(writes, key=lambda call: call.time):
+        if (call.resource, call.name) == ("leases", release.name) and call.status < 300:
+            holder = call.body["spec"].get("holderIdentity", "").partition("_")[0]
+            found += [era(holder)] if holder and found[-1:] != [era(holder)] else []
+        elif call.resource not in ("leases", "selfsubjectaccessreviews", "tokenreviews"):
+            assert holder == call.pod or (holder and era(holder) == era(call.pod) == "present"), call
+    return found
+
+
 @side_by_side
 @lengthy
 async def test_all_that_an_earlier_leader_left_is_taken_over_under_load(cluster, kube, helm, audit):
@@ -70,7 +87,7 @@ async def test_all_that_an_earlier_leader_left_is_taken_over_under_load(cluster,
         chart = await stack.enter_async_context(earlier_chart(cluster))
         ledger = await stack.enter_async_context(Ledger(cluster))
         patient = await stack.enter_async_context(http_session(cluster, timeout=300))
-        values = {"replicas": 1, "crds": {"install": False}, "watchNamespaces": namespaces}
+        values = {"replicas": 2, "crds": {"install": False}, "watchNamespaces": namespaces}
         values |= {"placement": {"enabled": True}, "activation": {"namespaces": ["*"]}}
         await release.apply(chart=chart, image={"repository": REPOSITORY, "tag": EARLIER}, **values)
         stack.push_async_callback(release.helm, "uninstall", "--no-hooks")
@@ -124,3 +141,4 @@ async def test_all_that_an_earlier_leader_left_is_taken_over_under_load(cluster,
         assert not await living_pods(kube, asleep[1])
         assert await asleep[1].complete() == 200
         await until_one_ordinary_pod(kube, asleep[1])
+        assert eras(audit, release, earlier_leader) == ["earlier", "present", "earlier"]
