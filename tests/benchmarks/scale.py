@@ -170,10 +170,10 @@ class Bench:
         return figures
 
     async def under_a_moving_load(self, names, seconds):
-        """The moves of the first `seconds` are followed until status shows them, and the load moves on meanwhile."""
+        """The moves of the first `seconds` are followed until status shows them. The next `seconds` are measured."""
         async with self.load.moving(names):
-            figures = await self.measure(names, seconds)
-            ages = await self.load.status_ages()
+            await asyncio.sleep(seconds)
+            ages, figures = await asyncio.gather(self.load.status_ages(), self.measure(names, seconds))
         print(f"Status showed {len(ages)} moves after a median of {statistics.median(ages):.0f} s")
         return figures | {"status_age_s": round(max(ages))}
 

@@ -87,3 +87,11 @@ def test_only_a_load_that_stays_away_from_its_status_is_overdue(load_at, overdue
     staleness, written = Staleness(), {"metrics": [{"stable": 12, "target": 10}]}
     overdue = (now for now in range(300) if staleness.is_overdue(written, written, [load_at(now)], now=now))
     assert next(overdue, None) == overdue_at
+
+
+def test_while_many_writes_are_under_way_only_a_new_count_or_spec_is_written():
+    limiter, old = StatusLimiter(now=0), {"actualScale": 2, "observedGeneration": 1}
+    changes = {"conditions": []}, {"actualScale": 3}, {"observedGeneration": 2}
+    assert not any(limiter.is_congested(old, old | change) for change in changes)
+    limiter.in_flight = 100
+    assert [limiter.is_congested(old, old | change) for change in changes] == [True, False, False]

@@ -20,6 +20,8 @@ _LARGE_DRIFT = 0.1
 _GAVE_UP_AFTER = 5.0
 _OVERDUE_AFTER = 45.0
 """Chance rarely keeps an average off for this long. With the default window, status is then under 2 minutes behind."""
+_MOST_IN_FLIGHT = 4
+_NEVER_PUT_OFF = "observedGeneration", "actualScale"
 _AT_ONCE = (
     "observedGeneration",
     "desiredScale",
@@ -39,10 +41,12 @@ class Staleness:
 
     def is_overdue(self, written: Json, latest: Json, loads: Sequence[float | None], *, now: float) -> bool:
         """`loads` are the present averages over the stable windows."""
+        # Once it has moved, it must come half of the way back, or chance would keep starting the wait again.
+        drift = _LARGE_DRIFT if self._since is None else _LARGE_DRIFT / 2
         has_moved = any(
-            load is not None
-            and abs(was.get("stable", load) - load) > _LARGE_DRIFT * max(was.get("stable", 0), was["target"])
+            abs(was["stable"] - load) > drift * max(min(was["stable"], load), was["target"])
             for was, load in zip(written.get("metrics", ()), loads, strict=False)
+            if load is not None and "stable" in was
         )
         is_stale = has_moved or written.get("hold", {}).get("reason") != latest.get("hold", {}).get("reason")
         self._since = (now if self._since is None else self._since) if is_stale else None
@@ -57,6 +61,7 @@ class StatusLimiter:
 
     def __init__(self, *, now: float, share: Callable[[], float] = lambda: 1) -> None:
         """`share` is this replica's part of the installation's budget."""
+        self.in_flight = 0
         self._share = share
         self._budget = float(_DRIFT_BURST)
         self._counted_at = now
@@ -76,6 +81,10 @@ class StatusLimiter:
             self._order = self._new_figures if queue is self._new_rules else self._new_rules, queue
         self._leave(uid)
         return True
+
+    def is_congested(self, old: Json, new: Json) -> bool:
+        """After a fail-over every status changes together, and changes of count must not queue behind those writes."""
+        return self.in_flight >= _MOST_IN_FLIGHT and all(old.get(name) == new.get(name) for name in _NEVER_PUT_OFF)
 
     def must_wait(self, uid: str, *, now: float) -> bool | None:
         """For one whose figures have drifted, and who keeps its place by asking. None for any other."""

@@ -62,8 +62,8 @@ class StatusWriter:
             if is_same if must_wait is None else must_wait:
                 return
         self._summary = None
-        await self._build_and_write(outcome, scalers, now, is_overdue=is_overdue)
-        self._summary, self._why, self._built_at = summary, outcome.why, now
+        if await self._build_and_write(outcome, scalers, now, is_overdue=is_overdue):
+            self._summary, self._why, self._built_at = summary, outcome.why, now
 
     def _summary_of(self, outcome: Outcome, scalers: ScalerSet | None, now: float) -> object:
         """All that a status at rest depends on, but for figures. None for any other status."""
@@ -83,7 +83,8 @@ class StatusWriter:
 
     async def _build_and_write(
         self, outcome: Outcome, scalers: ScalerSet | None, now: float, *, is_overdue: bool
-    ) -> None:
+    ) -> bool:
+        """False if the write has been put off until the next decision."""
         before = self.latest
         is_edited = self._described is not self._autoscaler.parsed
         self.latest = self._sign(build_status(self._autoscaler, outcome, scalers, before, is_edited=is_edited))
@@ -94,14 +95,21 @@ class StatusWriter:
         # An edit of an annotation changes the settings, but not the generation.
         is_retuned = self._written.get("effectiveSpec") != self.latest.get("effectiveSpec")
         uid = self._autoscaler.identity.uid
+        if not is_retuned and self._limiter.is_congested(self._written, self.latest):
+            return False
         if (
             is_retuned
             or is_overdue
             or self._limiter.allows(uid, self._written, self.latest, written_at=self._written_at, now=now)
         ):
-            await self._write(self.latest)
+            self._limiter.in_flight += 1
+            try:
+                await self._write(self.latest)
+            finally:
+                self._limiter.in_flight -= 1
             self._written, self._written_at = self.latest, now
             self._staleness.reset()
+        return True
 
     async def _write(self, status: Json) -> None:
         namespace, name, uid = self._autoscaler.identity
