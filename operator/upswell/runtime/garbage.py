@@ -10,6 +10,7 @@ from aiohttp import client_reqrep
 _YOUNG_OBJECTS = 50_000
 _NEVER = 2**31 - 1
 _BUSY_REST, _IDLE_REST = 0.25, 1.0
+_LONGEST_YOUNG_REST = 4.0
 _FEW_OBJECTS, _PILE_OBJECTS = 2_000, 10_000
 _SHORTEST_REST = 20.0
 _CPU_SHARE = 0.001
@@ -24,13 +25,15 @@ async def keep_collecting() -> None:
     gc.set_threshold(_YOUNG_OBJECTS, 10, _NEVER)
     gc.freeze()  # What the imports made need not be scanned again.
     full_at, rest = time.monotonic() + _SHORTEST_REST, _BUSY_REST
+    young_at = time.monotonic()
     while True:
         await asyncio.sleep(rest)
         rest = _BUSY_REST if gc.get_count()[0] > _FEW_OBJECTS else _IDLE_REST
         # kopf leaves each event's whole object in a cycle. Python rarely gives back the memory of such a pile.
-        # Without a pile, a collection would only scan readings that the next second replaces anyway.
-        if gc.get_count()[0] > _PILE_OBJECTS:
+        # Without a pile, a collection mostly scans readings that the next second replaces anyway.
+        if gc.get_count()[0] > _PILE_OBJECTS or time.monotonic() >= young_at:
             gc.collect(1)
+            young_at = time.monotonic() + _LONGEST_YOUNG_REST
         if time.monotonic() >= full_at:
             started = time.thread_time()
             collect_all()
