@@ -9,9 +9,9 @@ from aiohttp import client_reqrep
 
 _YOUNG_OBJECTS = 50_000
 _NEVER = 2**31 - 1
-_BUSY_REST, _IDLE_REST = 0.25, 1.0
-_LONGEST_YOUNG_REST = 4.0
-_FEW_OBJECTS, _PILE_OBJECTS = 2_000, 10_000
+_YOUNG_REST, _IDLE_REST, _LONGEST_YOUNG_REST = 0.25, 1.0, 4.0
+_YOUNG_CPU_SHARE = 0.01
+_FEW_OBJECTS = 200
 _SHORTEST_REST = 20.0
 _CPU_SHARE = 0.001
 _C_LIBRARY = ctypes.CDLL(None)
@@ -24,16 +24,15 @@ async def keep_collecting() -> None:
     # Decoding a burst of events makes many short-lived objects, and the default would collect far too often.
     gc.set_threshold(_YOUNG_OBJECTS, 10, _NEVER)
     gc.freeze()  # What the imports made need not be scanned again.
-    full_at, rest = time.monotonic() + _SHORTEST_REST, _BUSY_REST
-    young_at = time.monotonic()
+    full_at, rest = time.monotonic() + _SHORTEST_REST, _YOUNG_REST
     while True:
         await asyncio.sleep(rest)
-        rest = _BUSY_REST if gc.get_count()[0] > _FEW_OBJECTS else _IDLE_REST
+        is_idle, started = gc.get_count()[0] < _FEW_OBJECTS, time.thread_time()
         # kopf leaves each event's whole object in a cycle. Python rarely gives back the memory of such a pile.
-        # Without a pile, a collection mostly scans readings that the next second replaces anyway.
-        if gc.get_count()[0] > _PILE_OBJECTS or time.monotonic() >= young_at:
-            gc.collect(1)
-            young_at = time.monotonic() + _LONGEST_YOUNG_REST
+        gc.collect(1)
+        # Among many autoscalers it mostly scans readings that the next second replaces anyway, so it comes less often.
+        rest = max(_IDLE_REST if is_idle else _YOUNG_REST, (time.thread_time() - started) / _YOUNG_CPU_SHARE)
+        rest = min(rest, _LONGEST_YOUNG_REST)
         if time.monotonic() >= full_at:
             started = time.thread_time()
             collect_all()

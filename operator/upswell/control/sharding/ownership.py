@@ -1,7 +1,6 @@
 """What this replica acts on."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 
 import msgspec
@@ -17,7 +16,6 @@ from upswell.control.sharding.shards import Shards
 from upswell.kube.fence import Fence
 
 _OVERRIDES = f"{GROUP}/overrides"
-_hashed = functools.lru_cache(maxsize=1 << 16)(hashed)
 
 
 class Ownership:
@@ -68,7 +66,7 @@ class Ownership:
         """One that is invalid has no `namespaces`."""
         shards = {self._shard(it, namespace, "", "") for it in self._all_overrides for namespace in namespaces}
         return self._held_if_all(
-            self._overrides.get(namespaces[0]) if namespaces else _hashed(name, self.shards.count), shards
+            self._overrides.get(namespaces[0]) if namespaces else hashed(name, self.shards.count), shards
         )
 
     def follow_objects(self) -> None:
@@ -109,7 +107,7 @@ class Ownership:
 
     def _shard(self, overrides: Overrides, namespace: str, name: str, target: str) -> int:
         shard = overrides.get(namespace, overrides.get(f"{namespace}/{target}")) if overrides else None
-        return _hashed(f"{namespace}/{name}", self.shards.count) if shard is None else shard
+        return hashed(f"{namespace}/{name}", self.shards.count) if shard is None else shard
 
     def _fence(self, namespace: str, name: str, target: str) -> Fence | None:
         if not self._acts_in(namespace):
