@@ -46,6 +46,10 @@ class _Run:
         try:
             await self._residents.move_in()
             await self._probe("the start")
+            # The later rests follow a hand-over too, and its first use is no leak.
+            await self._rig.resize()
+            await self._probe("the first joins")
+            await self._leave_the_veteran_alone()
             await asyncio.sleep(calm_seconds)
             await self._record_rest()
             for rounds in spells:
