@@ -9,6 +9,7 @@ import aiohttp
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from faults.tenant import insist
 from support.cluster import SERVICE_ACCOUNTS
 from support.ports import unused_port
 from support.relay import Relay
@@ -30,7 +31,7 @@ def find_faketime():
 
 async def issue_token(kube, account, **spec):
     path = SERVICE_ACCOUNTS.path(HOME, account, "token")
-    return (await kube.create(path, {"spec": {"expirationSeconds": 7 * 86400, **spec}}))["status"]["token"]
+    return (await insist(kube.create, path, {"spec": {"expirationSeconds": 7 * 86400, **spec}}))["status"]["token"]
 
 
 class Replica:

@@ -80,34 +80,34 @@ class Tenant:
         await self.create(AUTOSCALERS, autoscaler(source, name=name, **spec))
 
     async def replicas(self, name):
-        return (await _insist(self._kube.get, DEPLOYMENTS.path(self._namespace, name, "scale")))["spec"].get(
+        return (await insist(self._kube.get, DEPLOYMENTS.path(self._namespace, name, "scale")))["spec"].get(
             "replicas", 0
         )
 
     async def get(self, resource, name):
-        return await _insist(self._kube.get, resource.path(self._namespace, name))
+        return await insist(self._kube.get, resource.path(self._namespace, name))
 
     async def listed(self, resource, label=""):
-        return (await _insist(self._kube.get, resource.path(self._namespace), {"labelSelector": label}))["items"]
+        return (await insist(self._kube.get, resource.path(self._namespace), {"labelSelector": label}))["items"]
 
     async def create(self, resource, body):
-        await _insist(self._kube.create, resource.path(self._namespace), body, unless=409)
+        await insist(self._kube.create, resource.path(self._namespace), body, unless=409)
 
     async def pool(self, name):
-        return await _insist(self._kube.get, CAPACITY_POOLS.path(name=name))
+        return await insist(self._kube.get, CAPACITY_POOLS.path(name=name))
 
     async def patch(self, resource, name, body):
-        await _insist(self._kube.patch, resource.path(self._namespace, name), body, unless=404)
+        await insist(self._kube.patch, resource.path(self._namespace, name), body, unless=404)
 
     async def annotate(self, pod, annotations):
         await self.patch(PODS, pod["metadata"]["name"], {"metadata": {"annotations": sandbox_annotations(annotations)}})
 
     async def delete(self, name, *resources):
         for resource in resources:
-            await _insist(self._kube.delete, resource.path(self._namespace, name), unless=404)
+            await insist(self._kube.delete, resource.path(self._namespace, name), unless=404)
 
 
-async def _insist(call, *arguments, unless=None):
+async def insist(call, *arguments, unless=None):
     """`unless` is the refusal that an earlier try, whose answer was lost, would cause."""
     while True:
         try:

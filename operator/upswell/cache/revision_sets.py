@@ -29,6 +29,7 @@ class Child(NamedTuple):
     is_deleted: bool
     spec: Json
     """Only a Service's is known."""
+    owner_name: str = ""
 
 
 @dataclass(slots=True, eq=False)
@@ -118,9 +119,10 @@ class RevisionSetCache:
     def children(self, revision_set: RevisionSet, resource: Resource) -> dict[str, Child]:
         return dict(self._children.get((resource, revision_set.identity.uid), {}))
 
-    def controller_of(self, resource: Resource, namespace: str, name: str) -> RevisionSet | None:
+    def controller_of(self, resource: Resource, namespace: str, name: str) -> str | None:
+        """The name of the object's RevisionSet, even if that has been deleted."""
         uid = self._owner_of.get((resource, namespace, name))
-        return next((it for it in self._sets.values() if it.identity.uid == uid), None) if uid else None
+        return self._children[resource, uid][name].owner_name if uid else None
 
     def is_controlled(self, resource: Resource, namespace: str, name: str) -> bool:
         return (resource, namespace, name) in self._owner_of
@@ -171,6 +173,7 @@ class RevisionSetCache:
                 metadata.get("annotations") or {},
                 "deletionTimestamp" in metadata,
                 body["spec"] if resource == SERVICES else {},
+                next(it["name"] for it in metadata["ownerReferences"] if it["uid"] == owner),
             )
 
     def forget_child(self, resource: Resource, identity: Identity) -> None:

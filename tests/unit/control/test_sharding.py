@@ -8,6 +8,7 @@ import pytest
 
 from support import specs
 from upswell.activation.ports import PortAllocator
+from upswell.api.autoscaler import API_VERSION
 from upswell.api.revision_set import SET_LABEL
 from upswell.cache.caches import Caches
 from upswell.control.sharding.keys import first_of_linked, hashed
@@ -16,7 +17,7 @@ from upswell.control.sharding.membership import Member, Membership
 from upswell.control.sharding.ownership import Ownership
 from upswell.control.sharding.shards import Shards, distribute
 from upswell.kube.fence import Fence
-from upswell.kube.resources import AUTOSCALERS, CAPACITY_POOLS, REVISION_SETS
+from upswell.kube.resources import AUTOSCALERS, CAPACITY_POOLS, REVISION_SETS, SERVICES
 
 COUNT = 64
 
@@ -158,3 +159,11 @@ def test_one_identity_on_two_leases_is_one_member():
         metadata = {"name": f"upswell-replica-{number}", "resourceVersion": str(number + 1)}
         leases._changed({"metadata": metadata, "spec": {"holderIdentity": holder}})
     assert [it.identity for it in Membership(leases, COUNT, ()).members()] == ["a", "b"]
+
+
+def test_a_service_stays_in_its_revision_sets_shard_after_the_set_is_deleted():
+    sets = Replica("a", {}, []).caches.revision_sets
+    owner = {"apiVersion": API_VERSION, "kind": "RevisionSet", "name": "chat", "uid": "gone", "controller": True}
+    metadata = {"namespace": "default", "name": "chat-next", "uid": "service", "ownerReferences": [owner]}
+    sets.note_child(SERVICES, {"metadata": metadata, "spec": {}})
+    assert sets.controller_of(SERVICES, "default", "chat-next") == "chat"

@@ -210,8 +210,8 @@ class ActivationController:
         """A Service goes with its RevisionSet, or else with its target."""
         if not self._covers(key[0]):
             return None
-        if config.is_of_a_set and (revision_set := self._caches.revision_sets.controller_of(SERVICES, *key)):
-            return self._ownership.of_name(*revision_set.identity[:2])
+        if revision_set := self._caches.revision_sets.controller_of(SERVICES, *key):
+            return self._ownership.of_name(key[0], revision_set)
         return self._ownership.of_target(key[0], config.target)
 
     def _fence_of_stray(self, namespace: str, target: str) -> Fence | None:
