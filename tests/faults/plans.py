@@ -31,4 +31,6 @@ def endless(seed):
 
 
 def _go_together(faults):
+    if {kinds.add_replica, kinds.restart_api_server} <= {*faults}:
+        return False  # Outside a cluster, an operator that finds no API server exits.
     return sum(it in OF_THE_LEADER for it in faults) <= 1 and sum(it in _OF_A_REPLICA for it in faults) <= 2
