@@ -74,9 +74,9 @@ class Evidence:
     has_open_work: bool = False
     """A pod has a request or a TCP connection, even a silent one."""
     idle_seconds: float = 0
-    """It counts from this leader's start at the earliest."""
+    """It counts from this owner's start at the earliest."""
     request_ago: float = math.inf
-    """The time since the last request, even if that came under another leader."""
+    """The time since the last request, even if that came under another owner."""
 
     @property
     def standby(self) -> Standby | None:

@@ -20,7 +20,7 @@
 Beside the phase there is a mode, which says whether our EndpointSlice lists the activators. `_mode` has its rules.
 
 `step` is called again after every change and every second or two, so an action that failed is simply asked for
-again. Nothing here outlives a leader: `recover` reads the state back from the cluster.
+again. Nothing here outlives an owner: `recover` reads the state back from the cluster.
 """
 
 import enum
@@ -35,7 +35,7 @@ SUCCESSOR_SECONDS = 5.0
 _FIRST_READING_SECONDS = 30.0
 """A new pod that is quiet has been read as quiet by then."""
 UNSEEN_SECONDS = 15.0
-"""Standby outlasts so long a gap in the evidence, as at a change of leader. After that the pod might be in use."""
+"""Standby outlasts so long a gap in the evidence, as at a change of owner. After that the pod might be in use."""
 RELEASE_SECONDS = 600.0
 """After this long the slice is deleted, even though no pod is ready or a connection is still open."""
 
@@ -144,7 +144,7 @@ Transition = tuple[Phase, list[Action]]
 
 
 def recover(observed: Observed, now: float) -> State:
-    """The state for a new leader. It never resumes a drain, because it cannot know what the activators were told."""
+    """The state for a new owner. It never resumes a drain, because it cannot know what the activators were told."""
     evidence, mode = observed.evidence, observed.slice_mode or Mode.SERVE
     # A Service with a selector is proxied only around sleep, so without a ready pod it must have slept.
     has_slept = observed.replicas == 0 or (mode is Mode.PROXY and evidence.has_selector)
@@ -233,7 +233,7 @@ def _standby_confirmed_at(state: State, observed: Observed, now: float) -> float
     idle = idle_for_standby(evidence, awake_for=now - state.awake_since, now=now)
     if (confirmed_at := state.standby_confirmed_at) is not None:
         return now if idle is not None else confirmed_at if now - confirmed_at < UNSEEN_SECONDS else None
-    # Our slice is how a later leader finds a target whose autoscaler has gone.
+    # Our slice is how a later owner finds a target whose autoscaler has gone.
     if standby is None or idle is None or idle < standby.after or evidence.off_reason or observed.slice_mode is None:
         return None
     is_in_path = observed.has_propagated and observed.are_pods_reachable and not evidence.has_selector

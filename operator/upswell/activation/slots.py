@@ -2,7 +2,7 @@
 
 A slot is reserved for an activator from the moment it is granted until a report shows that it was revoked and is not in
 use. Only unreserved slots are granted, so the limit holds however late messages are. Within that rule, slots follow
-demand, and spare ones are granted in advance so that a warm request need not wait for the leader.
+demand, and spare ones are granted in advance so that a warm request need not wait for the owner.
 """
 
 import math
@@ -39,7 +39,7 @@ class Allocation:
 
 
 def limit_unknown(unknown: Allocation, allocations: Collection[Allocation], limit: int) -> None:
-    """`unknown` stands for activators that a new leader has not heard from. They cannot have what others have."""
+    """`unknown` stands for activators that a new owner has not heard from. They cannot have what others have."""
     unknown.reserved &= _unreserved(allocations, unknown.reserved, limit)
 
 
@@ -94,7 +94,7 @@ def _quotas(
     needs = {uid: each.held + sum(each.in_use[pod] for pod in pods) for uid, each in allocations.items()}
     quotas = _spread(capacity, needs)
     expecting = [uid for uid, allocation in allocations.items() if allocation.expects_traffic]
-    # Without a leader, an activator that has no slot can only hold. So a leftover slot goes to the one with fewest.
+    # Without an owner, an activator that has no slot can only hold. So a leftover slot goes to the one with fewest.
     expecting.sort(key=lambda uid: (quotas[uid], -grants[uid].total()))
     anywhere = dict.fromkeys(expecting, capacity)
     if quotas and not any(allocation.held for allocation in allocations.values()):

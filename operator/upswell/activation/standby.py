@@ -119,7 +119,7 @@ Step = tuple[State, list[Action]]
 
 
 def recover(found: PodStandby, now: float) -> tuple[State, dict[Action, Outcome]]:
-    """The state for a pod that an earlier leader has marked, and what must be assumed of that leader's actions."""
+    """The state for a pod that an earlier owner has marked, and what must be assumed of that owner's actions."""
     mark, outcomes = found.mark, {Action.TIME_PROBES: Outcome.DONE}
     if mark.resume:
         outcomes[Action.SUSPEND] = Outcome.UNKNOWN if mark.suspending else Outcome.DONE
@@ -169,7 +169,7 @@ def _planning(state: State, observed: Observed, now: float) -> Step:
 
 
 def _marking(state: State, observed: Observed, now: float) -> Step:
-    """Even if standby is no longer wanted it waits for the mark, which would otherwise pass for another leader's."""
+    """Even if standby is no longer wanted it waits for the mark, which would otherwise pass for another owner's."""
     if observed.standby:
         if not observed.is_wanted:
             return _enter(Phase.RESTORING, observed, now)

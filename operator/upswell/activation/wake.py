@@ -114,7 +114,7 @@ Step = tuple[State, list[Action]]
 
 
 def recover(observed: Observed, now: float) -> State:
-    """The state for a first pod that an earlier leader left, or whose creation we never heard the answer to."""
+    """The state for a first pod that an earlier owner left, or whose creation we never heard the answer to."""
     return State(phase=Phase.STARTING, since=now, is_counted=observed.replicas > 0, was_seen=True)
 
 

@@ -1,4 +1,4 @@
-"""Where beacons call. The source of a call that knows a pod's secret is that pod's address, if the leader agrees."""
+"""Where beacons call. The source of a call that knows a pod's secret is that pod's address, if the owner agrees."""
 
 import asyncio
 import hmac
@@ -21,7 +21,7 @@ _MAX_CALLERS_PER_POD = 8
 
 
 class BeaconCalls:
-    """Asks the leader about each caller that knows a pod's secret, and uses its address only once the leader agrees."""
+    """Asks the owner about each caller that knows a pod's secret, and uses its address only once the owner agrees."""
 
     def __init__(self, routes: Mapping[str, ReportedRoute], reporter: Reporter) -> None:
         self._routes, self._reporter = routes, reporter

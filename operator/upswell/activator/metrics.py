@@ -56,7 +56,7 @@ class RouteCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         current = self._throttlers()
-        yield GaugeMetricFamily("upswell_activator_linked", "Whether the link to the leader is up.", self._linked())
+        yield GaugeMetricFamily("upswell_activator_linked", "1 if linked to every replica.", self._linked())
         yield GaugeMetricFamily("upswell_activator_routes", "Routes on this activator.", len(current))
         # A deleted autoscaler's route lingers beside that of a new one with the same name.
         named: dict[str, list[Throttler]] = defaultdict(list)

@@ -116,7 +116,7 @@ class Prober:
                     await self._is_reply_due.wait()
 
     def _needs_reply(self, port: Port) -> bool:
-        """A pod may count our request, so the leader chooses moments at which that cannot keep it awake."""
+        """A pod may count our request, so the owner chooses moments at which that cannot keep it awake."""
         is_stale = monotonic() - self._replied_at.get(port, -math.inf) > _ASK_AGAIN_SECONDS
         return port in self._refusing or (is_stale and port.name in self._throttler.route.checked_ports)
 

@@ -74,7 +74,7 @@ class Observer(Protocol):
     """Receives a throttler's news."""
 
     def changed(self, throttler: "Throttler") -> None:
-        """The route should be reported to the leader now, and its pods may need probing."""
+        """The route should be reported to the owner now, and its pods may need probing."""
 
     def woke(self, throttler: "Throttler", timeline: FirstByte) -> None:
         """The first reply has come after requests had to wait for a pod."""
@@ -116,7 +116,7 @@ class Throttler:
         self._former_queues: list[PortQueue] = []
         self.update(route)
 
-    # Changes that come from the leader, the probes and the beacons.
+    # Changes that come from the owner, the probes and the beacons.
 
     def update(self, route: Route) -> None:
         self.route = route
@@ -204,7 +204,7 @@ class Throttler:
         seconds = self.route.affinity_seconds
         endpoint = self._affinity.endpoint_for(waiter.client_address(), queue, seconds=seconds, now=monotonic())
         backend = endpoint.backend
-        if not backend.slots:  # Other activators have all of its slots, and the leader may never move one here.
+        if not backend.slots:  # Other activators have all of its slots, and the owner may never move one here.
             return queue.choose(window)
         return endpoint if backend.in_flight < min(backend.slots, backend.baseline + window) else None
 
@@ -237,7 +237,7 @@ class Throttler:
         backend = endpoint.backend
         backend.in_flight -= 1
         if backend.in_flight >= backend.slots or not backend.listed:
-            self._observer.changed(self)  # The leader is waiting for this slot to be free.
+            self._observer.changed(self)  # The owner is waiting for this slot to be free.
         if self.held:
             self.dispatch()
 

@@ -54,7 +54,7 @@ class Pool:
     parsed: ParsedPool
     stored_status: Json
     status: Json = field(default_factory=dict)
-    """As this leader last worked it out."""
+    """As this owner last worked it out."""
 
 
 class PoolCache:

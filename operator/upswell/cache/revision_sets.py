@@ -42,7 +42,7 @@ class RevisionSet:
     stored_status: Json
     deleting: bool = False
     written_status: Json | None = None
-    """What this leader wrote last, which the watch may not show yet."""
+    """What this owner wrote last, which the watch may not show yet."""
     owns_service: bool = False
     bounds: dict[str, Bounds | None] = field(default_factory=dict)
 
@@ -149,7 +149,7 @@ class RevisionSetCache:
         move = revision_set.status.get("move")
         # The requests that a swap holds must not wake the revision that has made way.
         if move is not None and (replicas or ("room" in move and name in revision_set.traffic)):
-            return Bounds(replicas, replicas, "a new leader is taking up a move")
+            return Bounds(replicas, replicas, "a new owner is taking up a move")
         if name in revision_set.traffic or not service:
             return None
         is_unused = service == revision_set.identity.name and name not in revision_set.tags.values()

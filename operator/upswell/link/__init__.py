@@ -1,1 +1,1 @@
-"""What the leader and the activators say to each other."""
+"""What the operator and the activators say to each other."""

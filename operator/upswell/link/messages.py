@@ -175,7 +175,7 @@ class Report(Struct, tag=True, omit_defaults=True):
     dropped: list[str] = []
     draining: bool = False
     beacon_calls: list[BeaconCall] = []
-    """An older leader skips these, and the activator then waits for the address from the kubelet."""
+    """An older operator skips these, and the activator then waits for the address from the kubelet."""
 
 
 class FirstByte(Struct, tag=True):

@@ -14,7 +14,7 @@ _ALONE_SECONDS = 15.0
 
 
 class Health:
-    """Remembers how one RevisionSet's revisions have fared. A new leader finds it all out again, but for rejections."""
+    """Remembers how one RevisionSet's revisions have fared. A new owner finds it all out again, but for rejections."""
 
     def __init__(self) -> None:
         self.failing: dict[str, str] = {}

@@ -91,7 +91,7 @@ class Move:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stored:
-    """All of a rollout that outlives a leader. A new value takes effect once it has been written to status."""
+    """All of a rollout that outlives an owner. A new value takes effect once it has been written to status."""
 
     traffic: Mapping[str, int] = field(default_factory=dict)
     """The weights in force, in the order in which the revisions got traffic."""

@@ -2,7 +2,7 @@
 
 Capacity leads traffic. A revision's weight rises only as far as its ready pods can carry, its pods rise only as far as
 the surge allows, and the revisions that lose weight keep the pods that the rest of their traffic needs. Both answers
-depend only on where things stand, so a changed goal or a new leader needs no special case.
+depend only on where things stand, so a changed goal or a new owner needs no special case.
 """
 
 import math

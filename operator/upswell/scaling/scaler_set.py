@@ -156,7 +156,7 @@ class ScalerSet:
         return step
 
     def _with_last_pod(self, step: Recommendation, state: ScaleState, now: float) -> Recommendation:
-        """A new leader cannot know when the queue emptied, so it counts from its own first reading of 0."""
+        """A new owner cannot know when the queue emptied, so it counts from its own first reading of 0."""
         delay = self.spec.behavior.scale_to_zero_delay
         if step.replicas or not (state.current and delay and self.spec.metrics_decide_zero):
             return step

@@ -59,7 +59,7 @@ async def read_rollout(client: KubeClient, namespace: str, name: str, selector: 
 def manifest(deployment: Json, replica_set: Json, owner: Identity) -> Json:
     """The PodAutoscaler is its controller, or the ReplicaSet would adopt it and, being at zero, kill it."""
     template = replica_set["spec"]["template"]
-    # One name for each sleep, so that a second try, even by another leader, cannot make a second pod.
+    # One name for each sleep, so that a second try, even by another owner, cannot make a second pod.
     sleep = f"{deployment['metadata']['uid']}/{deployment['metadata']['generation']}"
     name = f"{replica_set['metadata']['name'][:57].rstrip('.-')}-{hashlib.sha256(sleep.encode()).hexdigest()[:5]}"
     cost = {DELETION_COST: HIGHEST_COST, OUR_COST: HIGHEST_COST}

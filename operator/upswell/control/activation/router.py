@@ -88,7 +88,7 @@ class Router:
         return service_problem(self.key, self._services, self._caches.pods, target)
 
     def awaits_ports(self, target: Target, template: TargetTemplate) -> bool:
-        """A new leader must not send a revision's requests to a port that is only a guess."""
+        """A new owner must not send a revision's requests to a port that is only a guess."""
         ports = self.config.ports or ()
         is_unread = template.is_readable and template.body is None and target.scale is not None
         return is_unread and bool(ports) and ports[0].target_port is None

@@ -34,7 +34,7 @@ class SliceWriter:
         self._written = services.our_slice(self._key, is_secondary=is_secondary)
         self._written_at, self._refused_at = time.monotonic(), -math.inf
         self.changed_at = self._written_at
-        """When its ready endpoints or its ports last changed, as far as this leader knows."""
+        """When its ready endpoints or its ports last changed, as far as this owner knows."""
 
     @property
     def stored(self) -> Slice | None:

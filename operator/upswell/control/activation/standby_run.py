@@ -138,7 +138,7 @@ class StandbyRun:
                 "GrowthBlocked", f"pod {self.name} cannot grow back, and needs another in its place: {self.obstacle}"
             )
         elif phase is Phase.RETIRING and before is not Phase.REPLACING:
-            cause = self._breakage or "the last leader stopped while it was being suspended"
+            cause = self._breakage or "the last owner stopped while it was being suspended"
             self._warn("PodReplaced", f"pod {self.name} is being replaced, and requests are held meanwhile: {cause}")
         elif phase is Phase.DONE and observed.exists and self.has_reached_standby:
             self._tell("restored", f"pod {self.name} is back from standby")

@@ -130,7 +130,7 @@ def _message(outcome: Outcome, ready: Condition) -> str:
 
 
 def _activation(view: ActivationView | None, before: Json) -> Json | None:
-    """The last wake-up outlives a change of leader."""
+    """The last wake-up outlives a change of owner."""
     if view is None or view.status is None:
         return before or None if view and view.wakeable else None
     return without_nulls({"lastWake": before.get("lastWake")}) | view.status

@@ -1,1 +1,1 @@
-"""The leader's end of the link to the activators."""
+"""The operator's end of the link to the activators."""

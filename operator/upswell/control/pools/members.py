@@ -232,7 +232,7 @@ class TrackedMember:
         pod = info.pod
         if (times := self._times.get(pod.uid)) is None:
             times = _PodTimes(placed_at=now)
-            if pod.phase == "Running" and pod.created:  # It began before we came to look, as under the last leader.
+            if pod.phase == "Running" and pod.created:  # It began before we came to look, as under the last owner.
                 start = next((it.lifecycle.start for it in workload.pods if it.uid == pod.uid), None)
                 times.placed_at = now - max(0, time.time() - parse_timestamp(pod.created))
                 times.ready_at = min(now, times.placed_at + (start[1] if start else 0)) if pod.ready else None

@@ -35,7 +35,7 @@ _REFUSED_SECONDS = 5.0
 _ECHO_SECONDS = 30.0
 """By then the watch has shown us our own write, so a stored status that differs is someone else's."""
 _OUTAGE_SECONDS = 10.0
-"""A new leader or a restarted activator is no reason to stop being Ready."""
+"""A new owner or a restarted activator is no reason to stop being Ready."""
 _NEW_SERVICE_SECONDS = 2.0
 """The nodes' proxies need a moment for a new Service, and whoever waits for Ready calls it at once."""
 _DEFAULTS = RevisionSetSpec.model_construct()
@@ -88,7 +88,7 @@ class RevisionSetReconciler:
         failures, succeeded_at = RepeatFilter(), time.monotonic()
         while True:
             try:
-                if self.revision_set.written_status is None:  # The watch may lack the last leader's last write.
+                if self.revision_set.written_status is None:  # The watch may lack the last owner's last write.
                     body = await self._client.get(REVISION_SETS.path(*self.revision_set.identity[:2]))
                     is_same = body["metadata"]["uid"] == self.revision_set.identity.uid
                     self._sets.set_status(self.revision_set, body.get("status", {}) if is_same else {})
