@@ -72,7 +72,8 @@ class Sharing:
         for node in (await kube.get(NODES.path()))["items"]:
             status = {"capacity": amounts, "allocatable": amounts}
             await kube.patch(NODES.path(None, node["metadata"]["name"], "status"), {"status": status})
-        for resource, limit in LIMITS.items():
+        # Both are in the oldest one's shard, and within one second the name says which that is.
+        for resource, limit in sorted(LIMITS.items()):
             spec = {"resource": resource, "namespaces": [POOLED], "limit": limit, "minHold": "2s"}
             await kube.create(CAPACITY_POOLS.path(), capacity_pool(_name_of(resource), **spec))
         for name, count in _FIRST_COUNTS.items():
