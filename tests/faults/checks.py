@@ -39,6 +39,7 @@ class Usage:
     """Every other descriptor, since a socket that was shut down but never closed is no connection."""
     series: int
     activator_memory_mb: float
+    activator_memory_blocks: int
     activator_files: int
     activator_series: int
 
@@ -55,11 +56,12 @@ SLACK = Usage(
     other_files=5,
     series=0,
     activator_memory_mb=5,
+    activator_memory_blocks=10_000,
     activator_files=2,
     activator_series=0,
 )
 """Over a process that has done nothing yet. Caches fill, and the allocator keeps some of what a burst took."""
-WARM_SLACK = replace(SLACK, memory_mb=5, memory_blocks=2_000, activator_memory_mb=2)
+WARM_SLACK = replace(SLACK, memory_mb=5, memory_blocks=2_000, activator_memory_mb=2, activator_memory_blocks=2_000)
 """Over the same process after its first spell of faults. A small leak shows in blocks: megabytes follow bursts."""
 
 

@@ -122,11 +122,13 @@ class Rig:
     async def usage(self):
         pages = [(await member.get("/metrics"))[1] for member in self._fleet.members]
         processes = [psutil.Process(member.process.pid) for member in self._fleet.members]
+        samples = [it for page in pages for family in text_string_to_metric_families(page) for it in family.samples]
         return Usage(
             **await self.veteran.usage(),
             activator_memory_mb=round(sum(it.memory_info().rss for it in processes) / 1e6, 1),
+            activator_memory_blocks=int(sum(it.value for it in samples if it.name.endswith("_memory_blocks"))),
             activator_files=sum(it.num_fds() for it in processes),
-            activator_series=sum(len(it.samples) for page in pages for it in text_string_to_metric_families(page)),
+            activator_series=len(samples),
         )
 
     async def resize(self, count=REPLICAS):

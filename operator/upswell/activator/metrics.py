@@ -1,5 +1,6 @@
 """The activator's own metrics. Requests only add to plain numbers, which are read here."""
 
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
@@ -58,6 +59,8 @@ class RouteCollector(Collector):
         current = self._throttlers()
         yield GaugeMetricFamily("upswell_activator_linked", "1 if linked to every replica.", self._linked())
         yield GaugeMetricFamily("upswell_activator_routes", "Routes on this activator.", len(current))
+        blocks = sys.getallocatedblocks()
+        yield GaugeMetricFamily("upswell_activator_memory_blocks", "The blocks that Python has in use.", blocks)
         # A deleted autoscaler's route lingers beside that of a new one with the same name.
         named: dict[str, list[Throttler]] = defaultdict(list)
         for throttler in current:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import signal
 import socket
@@ -20,6 +19,7 @@ from upswell.activator.options import Options
 from upswell.activator.routes import RouteTable
 from upswell.http.sockets import cause, raise_file_limit
 from upswell.link.channel import LinkError
+from upswell.runtime.garbage import keep_collecting_all
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +52,8 @@ async def run_activator(options: Options) -> None:
         if options.beacon_port:
             listener = _listen(options.host, options.beacon_port, "--beacon-port")
             stack.callback((await sockets.serve(listener, BeaconServer(table.beacon_calls.hear).accept)).close)
-        gc.freeze()  # What start-up made need not be scanned again while requests wait.
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(table.run()), group.create_task(links.run())]
+            tasks = [group.create_task(part()) for part in (table.run, links.run, keep_collecting_all)]
             await signals.get()
             endings = [group.create_task(_drain(table, options)), group.create_task(signals.get())]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)

@@ -17,14 +17,28 @@ _CPU_SHARE = 0.001
 _C_LIBRARY = ctypes.CDLL(None)
 
 
-async def keep_collecting() -> None:
-    """Python counts allocations, which in a steady operator all but cancel out. Left to that, it would keep the
-    cycles of deleted autoscalers and closed connections for days.
+async def keep_collecting_all() -> None:
+    """Python counts allocations, which in a steady process all but cancel out. Left to that, it would keep the
+    cycles of deleted autoscalers, dropped routes and closed connections for days.
     """
+    gc.freeze()  # What start-up made need not be scanned again.
+    rest = _SHORTEST_REST
+    while True:
+        await asyncio.sleep(rest)
+        started = time.thread_time()
+        collect_all()
+        rest = max(_SHORTEST_REST, (time.thread_time() - started) / _CPU_SHARE)
+
+
+async def keep_collecting() -> None:
+    """For the operator, where the young generations are collected by the clock too."""
     # Decoding a burst of events makes many short-lived objects, and the default would collect far too often.
     gc.set_threshold(_YOUNG_OBJECTS, 10, _NEVER)
-    gc.freeze()  # What the imports made need not be scanned again.
-    full_at, rest = time.monotonic() + _SHORTEST_REST, _YOUNG_REST
+    await asyncio.gather(keep_collecting_all(), _keep_collecting_young())
+
+
+async def _keep_collecting_young() -> None:
+    rest = _YOUNG_REST
     while True:
         await asyncio.sleep(rest)
         is_idle, started = gc.get_count()[0] < _FEW_OBJECTS, time.thread_time()
@@ -33,10 +47,6 @@ async def keep_collecting() -> None:
         # Among many autoscalers it mostly scans readings that the next second replaces anyway, so it comes less often.
         rest = max(_IDLE_REST if is_idle else _YOUNG_REST, (time.thread_time() - started) / _YOUNG_CPU_SHARE)
         rest = min(rest, _LONGEST_YOUNG_REST)
-        if time.monotonic() >= full_at:
-            started = time.thread_time()
-            collect_all()
-            full_at = time.monotonic() + max(_SHORTEST_REST, (time.thread_time() - started) / _CPU_SHARE)
 
 
 def collect_all() -> None:
