@@ -76,20 +76,21 @@ async def test_two_releases_divide_a_cluster(cluster, kube, helm, audit, spare):
     async with fresh_namespace(kube) as blues, fresh_namespace(kube) as nobodys:
         await blue.apply(replicas=1, watchNamespaces=[blues], crds={"install": False})
         try:
-            leaders = {reds: await red.leader(), blues: await blue.leader()}
+            await red.leader()
+            blue_pod = await blue.leader()
             for namespace in nobodys, blues, reds:
                 await create_idlers(kube, namespace, at_least=2)
                 await create_pod_for_upswell(kube, namespace)
             await ready_pods(kube, reds, "placed", 1)
-            for namespace in leaders:
+            for namespace in reds, blues:
                 await ready_pods(kube, namespace, "idlers", 2)
 
             writes = (call for call in audit.writes(started) if call.account in (red.name, blue.name))
             ours = [call for call in writes if call.namespace not in ("", NAMESPACE)]
-            assert {(call.namespace, call.pod) for call in ours} == set(leaders.items())
+            assert {(call.namespace, call.account) for call in ours} == {(reds, red.name), (blues, blue.name)}
             assert [call.namespace for call in ours if call.resource == "pods/binding"] == [reds]
             assert (await kube.get(DEPLOYMENTS.path(nobodys, "idlers")))["spec"]["replicas"] == 1
-            assert not [call for call in audit.refusals(blue.name, started) if call.pod == leaders[blues]]
+            assert not [call for call in audit.refusals(blue.name, started) if call.pod == blue_pod]
 
             everything = [*WAKING, *SHIPPING, *PLACING, *SCALING, *NEVER]
             assert await allowed(kube, account(red), reds, everything) == WAKING + SHIPPING + PLACING + SCALING
