@@ -34,7 +34,7 @@ async def test_without_a_leader_it_serves_and_holds_and_the_next_leader_hears_of
     asleep.publish()
     await soon(lambda: asleep.wants)
     assert asleep.load.held == 1
-    rig.leader.settle()
+    rig.leader.mark_synced()
     await asleep.change(pods=[pod.pod()])
     assert await held.status() == 200
 
@@ -53,7 +53,7 @@ async def test_it_is_unready_until_it_has_every_route_and_follows_a_new_certific
     await rig.lead(settle=False)
     await soon(rig.leader.available)
     assert await activator.get("/readyz") == (503, "waiting for the operator's routes\n")
-    rig.leader.settle()
+    rig.leader.mark_synced()
     await activator.until("/readyz")
 
 
@@ -146,7 +146,7 @@ async def test_slots_are_not_granted_twice_across_a_lost_link_and_a_new_leader(o
     await rig.resign()
     await rig.lead(settle=False)
     service.publish(earlier={each.uid: each.name for each in (cut_off, other)})
-    rig.leader.settle()
+    rig.leader.mark_synced()
     waiting = (await connect(service, other)).send()
     await soon(lambda: rig.leader.gathered)
     await service.until(held=1, complete=False, concurrency=pytest.approx(1))

@@ -4,7 +4,7 @@ import contextlib
 import pytest
 
 from upswell.kube.client import KubeClient, KubeError, Unreachable
-from upswell.kube.fence import Fence, run_behind
+from upswell.kube.fence import Fence, run_fenced
 from upswell.sandbox.credentials import Credentials
 
 
@@ -55,5 +55,5 @@ async def test_a_write_whose_allowance_ends_before_its_bytes_leave_is_not_sent(t
         allowances = iter([5] * checks_passed)
         client.is_fenced, fence = True, Fence(lambda: next(allowances, 0), is_open=True)
         with pytest.raises(KubeError):
-            await run_behind(lambda: fence, lambda: client.create("/", {"kind": "Binding"}))
+            await run_fenced(lambda: fence, lambda: client.create("/", {"kind": "Binding"}))
         assert not arrived.is_set()

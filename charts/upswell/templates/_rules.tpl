@@ -82,7 +82,7 @@
 
 {{- define "upswell.rules.election" -}}
 {{- $name := include "upswell.fullname" . }}
-{{- $names := list $name (printf "%s-placement" $name) (printf "%s-twins" $name) }}
+{{- $names := list $name (printf "%s-placement" $name) (printf "%s-adoption" $name) }}
 {{- /* Up to the most shards, since the old replicas need their Leases during a rollout that lowers the number. */}}
 {{- range until 256 }}
 {{- $names = concat $names (list (printf "%s-replica-%d" $name .) (printf "%s-shard-%d" $name .)) }}

@@ -13,7 +13,7 @@ from upswell.activator.routes import RouteTable
 from upswell.http.sockets import cause
 from upswell.link import messages
 from upswell.link.channel import DOWN, Channel, LinkError
-from upswell.link.messages import Down, Peer
+from upswell.link.messages import Down, ReplicaAddress
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class LinkClient:
         self._table, self._owners = table, Owners(table)
         self._context: tuple[str, ssl.SSLContext] | None = None
         self._dials: dict[tuple[str, int], asyncio.Task[Channel[Down]]] = {}
-        self._called: set[Peer] = set()
+        self._called: set[ReplicaAddress] = set()
         self._unlinked = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
 
@@ -87,7 +87,7 @@ class LinkClient:
             try:
                 link = await self._authenticate(self._dials.pop(address).result())
             except (OSError, LinkError, UnicodeError) as error:
-                problems[address] = cause(error) if isinstance(error, OSError) else str(error)
+                problems[address] = _describe(error)
                 turned_away |= isinstance(error, LinkError | ConnectionResetError | ssl.SSLError)
             else:
                 while self._dials:
@@ -95,7 +95,7 @@ class LinkClient:
                 return link, False
         return None, turned_away
 
-    def _missing_peers(self) -> set[Peer]:
+    def _missing_peers(self) -> set[ReplicaAddress]:
         linked = {link.identity for link in self._owners.links}
         return {peer for link in self._owners.links for peer in link.peers if peer.identity not in linked}
 
@@ -104,7 +104,7 @@ class LinkClient:
             self._called.add(peer)
             self._tasks.create_task(self._call(peer))
 
-    async def _call(self, peer: Peer) -> None:
+    async def _call(self, peer: ReplicaAddress) -> None:
         """One that has crashed is listed until its Lease has run out, and that is no cause for a warning."""
         pause, warn_at = _RETRY_SECONDS, monotonic() + _WARNING_SECONDS
         while peer in self._missing_peers():
@@ -113,10 +113,7 @@ class LinkClient:
                 warn_at = monotonic() + _WARNING_SECONDS
             except (OSError, LinkError, UnicodeError) as error:
                 if monotonic() > warn_at:
-                    warn_at, problem = (
-                        monotonic() + _WARNING_SECONDS,
-                        cause(error) if isinstance(error, OSError) else error,
-                    )
+                    warn_at, problem = monotonic() + _WARNING_SECONDS, _describe(error)
                     log.warning("no link to the operator's replica at %s:%d yet: %s", peer.host, peer.port, problem)
             await asyncio.sleep(pause * random.uniform(0.5, 1.5))
             pause = min(1.5 * pause, _LONGEST_RETRY_SECONDS)
@@ -176,6 +173,10 @@ def client_context(authority: str) -> ssl.SSLContext:
     except (ssl.SSLError, ValueError, TypeError):
         raise LinkError("--ca-file holds no PEM certificate") from None
     return context
+
+
+def _describe(error: Exception) -> str:
+    return cause(error) if isinstance(error, OSError) else str(error)
 
 
 def _discard(dial: asyncio.Task[Channel[Down]]) -> None:

@@ -1,6 +1,6 @@
 """Which of the operator's replicas each route follows.
 
-A route follows the replica that sent it with the highest term, so one that was frozen or cut off is ignored as soon as
+A route follows the replica that sent it with the highest epoch, so one that was frozen or cut off is ignored as soon as
 its successor has spoken. A route without an owner stays as it is, and is reported to every replica.
 """
 
@@ -11,10 +11,10 @@ from time import monotonic
 from upswell.activator.routes import RouteTable
 from upswell.link import messages
 from upswell.link.channel import Channel
-from upswell.link.messages import Down, Grant, Peer, SetRoute
+from upswell.link.messages import Down, Grant, ReplicaAddress, SetRoute
 
-_TERM_SECONDS = 20.0
-"""A lost owner's term keeps earlier owners out for this long. By then they have closed their links themselves."""
+_EPOCH_SECONDS = 20.0
+"""A lost owner's epoch keeps earlier owners out for this long. By then they have closed their links themselves."""
 _ORPHAN_SECONDS = 2.0
 """The replicas do not all learn at the same moment that a route has passed from one to another."""
 
@@ -25,7 +25,7 @@ class Link:
 
     channel: Channel[Down]
     identity: str
-    peers: tuple[Peer, ...] = ()
+    peers: tuple[ReplicaAddress, ...] = ()
     synced: messages.Synced | None = None
     source_keys: set[str] = field(default_factory=set)
 
@@ -36,9 +36,9 @@ class _Claim:
     grant: Grant | None = None
 
     @property
-    def term(self) -> float:
-        """An operator that has no terms is the only one that acts."""
-        return self.route.term or math.inf
+    def epoch(self) -> float:
+        """An operator that has no epochs is the only one that acts."""
+        return self.route.epoch or math.inf
 
 
 @dataclass(slots=True)
@@ -46,7 +46,7 @@ class _Claims:
     by_link: dict[Link, _Claim] = field(default_factory=dict)
     owner: Link | None = None
     orphaned_at: float = -math.inf
-    lost_term: int = 0
+    lost_epoch: int = 0
 
 
 class Owners:
@@ -67,7 +67,7 @@ class Owners:
         self._table.gate.sources.unfollow(link.source_keys)
         for route_id, claims in self._routes.items():
             if (claim := claims.by_link.pop(link, None)) and claims.owner is link:
-                claims.lost_term = claim.route.term
+                claims.lost_epoch = claim.route.epoch
                 self._elect(route_id, claims)
         self._check_coverage()
 
@@ -133,16 +133,16 @@ class Owners:
     def _elect(self, route_id: str, claims: _Claims) -> None:
         now = monotonic()
         claims.orphaned_at = now if claims.owner else claims.orphaned_at
-        least = claims.lost_term if now - claims.orphaned_at < _TERM_SECONDS else 0
-        eligible = [link for link, claim in claims.by_link.items() if claim.term >= least]
-        owner = max(reversed(eligible), key=lambda link: claims.by_link[link].term, default=None)
+        least = claims.lost_epoch if now - claims.orphaned_at < _EPOCH_SECONDS else 0
+        eligible = [link for link, claim in claims.by_link.items() if claim.epoch >= least]
+        owner = max(reversed(eligible), key=lambda link: claims.by_link[link].epoch, default=None)
         if owner is claims.owner:
             return
         claims.owner = owner
         if entry := self._table.entries.get(route_id):
             entry.route_serial = entry.grant_serial = 0  # Each replica counts its own.
         if owner:
-            claims.lost_term, claim = 0, claims.by_link[owner]
+            claims.lost_epoch, claim = 0, claims.by_link[owner]
             self._set_route(owner, claim.route)
             if claim.grant:
                 self._amend(owner, claim.grant)

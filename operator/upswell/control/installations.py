@@ -43,7 +43,7 @@ _YIELDED = Gauge("upswell_yielded_namespaces", "Namespaces that are left to an o
 
 
 @dataclass(slots=True)
-class Peer:
+class OtherInstallation:
     """Another installation, as one namespace knows it. Times are on our own monotonic clock."""
 
     subject: Subject
@@ -85,7 +85,7 @@ class Installations:
         self._client = client
         self._events = events
         self._name = f"{lease_namespace}/{options.lease_name}" if options.leader_election else None
-        self._peers: dict[str, dict[str, Peer]] = {}
+        self._others: dict[str, dict[str, OtherInstallation]] = {}
         """By namespace, and then by name."""
         self._avoided: set[str] = set()
         self._has_news = asyncio.Event()
@@ -114,11 +114,11 @@ class Installations:
         name, namespace = signer(autoscaler.stored_status), autoscaler.identity.namespace
         if name is None or name == self._name:
             return
-        peers = self._peers.setdefault(namespace, {})
-        if peer := peers.get(name):
-            peer.subject, peer.signed_at = autoscaler.subject, time.monotonic()
-        elif len(peers) < _MOST_PER_NAMESPACE:
-            peers[name] = Peer(autoscaler.subject, time.monotonic())
+        others = self._others.setdefault(namespace, {})
+        if other := others.get(name):
+            other.subject, other.signed_at = autoscaler.subject, time.monotonic()
+        elif len(others) < _MOST_PER_NAMESPACE:
+            others[name] = OtherInstallation(autoscaler.subject, time.monotonic())
             self._avoided.add(namespace)
             self._has_news.set()
             self._on_change()
@@ -127,7 +127,7 @@ class Installations:
         """`watched_lease` spares us a call for our own, if a watch has it."""
         while True:
             self._has_news.clear()
-            names = list({name for peers in self._peers.values() for name in peers})
+            names = list({name for others in self._others.values() for name in others})
             theirs = await asyncio.gather(*map(self._read, names)) if names else []
             ours = watched_lease() or await self._read(self._name)
             before = set(self._avoided), self._leaving
@@ -157,37 +157,37 @@ class Installations:
         self._notice = notice
 
     def _judge(self, ours: Json | None, leases: dict[str, Json | None], *, now: float) -> None:
-        for namespace, peers in list(self._peers.items()):
-            for name, peer in list(peers.items()):
+        for namespace, others in list(self._others.items()):
+            for name, other in list(others.items()):
                 if ours is None or (lease := leases.get(name)) is None:
                     # While we cannot reach the API server, it may be that the other installation cannot either.
-                    peer.renewed_at = now if peer.comes_first else peer.renewed_at
+                    other.renewed_at = now if other.comes_first else other.renewed_at
                     continue
-                peer.note(lease, now=now)
-                peer.comes_first = peer.outranks(ours, now=now)
-                self._announce(name, peer, ours.get("spec", {}).get("holderIdentity", ""))
-                if not peer.comes_first and now - peer.signed_at > _GONE_AFTER:
-                    del peers[name]
-            is_avoided = any(it.comes_first or it.lease is None for it in peers.values())
+                other.note(lease, now=now)
+                other.comes_first = other.outranks(ours, now=now)
+                self._announce(name, other, ours.get("spec", {}).get("holderIdentity", ""))
+                if not other.comes_first and now - other.signed_at > _GONE_AFTER:
+                    del others[name]
+            is_avoided = any(it.comes_first or it.lease is None for it in others.values())
             (self._avoided.add if is_avoided else self._avoided.discard)(namespace)
-            if not peers:
-                del self._peers[namespace]
-        _YIELDED.set(sum(any(it.comes_first for it in peers.values()) for peers in self._peers.values()))
+            if not others:
+                del self._others[namespace]
+        _YIELDED.set(sum(any(it.comes_first for it in others.values()) for others in self._others.values()))
 
-    def _announce(self, name: str, peer: Peer, our_leader: str) -> None:
+    def _announce(self, name: str, other: OtherInstallation, our_leader: str) -> None:
         """Again for each of our leaders, since only a leader's `events` are written."""
-        namespace = peer.subject.namespace
-        if peer.comes_first and peer.announced_under != our_leader:
+        namespace = other.subject.namespace
+        if other.comes_first and other.announced_under != our_leader:
             message = (
                 f"{self._name or 'an operator without a Lease'} leaves the namespace {namespace} to the older "
                 f"installation {name}, which also watches it; take it out of watchNamespaces in one of them"
             )
-            fields = {"namespace": namespace, "name": peer.subject.name, "event": "warning", "reason": _OVERLAP}
+            fields = {"namespace": namespace, "name": other.subject.name, "event": "warning", "reason": _OVERLAP}
             log.warning("%s", message, extra={"fields": fields})
-            self._events.record(peer.subject, _OVERLAP, message, warning=True)
-        elif not peer.comes_first and peer.announced_under is not None:
+            self._events.record(other.subject, _OVERLAP, message, warning=True)
+        elif not other.comes_first and other.announced_under is not None:
             log.info("the installation %s no longer comes first in the namespace %s", name, namespace)
-        peer.announced_under = our_leader if peer.comes_first else None
+        other.announced_under = our_leader if other.comes_first else None
 
 
 async def announce_leaving(

@@ -75,6 +75,8 @@ class ActivationView:
     drainer: Drainer | None = None
     standby: Condition | None = None
     """None if the spec does not ask for it."""
+    waits_for_request: bool = False
+    """It is asleep, and has no schedule, pool or RevisionSet that could want a pod."""
     needs_no_scrape: bool = False
     """It is on standby, and the activators would see any request."""
     replacing: int = 0

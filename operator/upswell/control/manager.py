@@ -35,7 +35,7 @@ from upswell.control.sharding.coordinator import Coordinator
 from upswell.kube.client import KubeClient
 from upswell.kube.credentials import Credentials
 from upswell.kube.errors import CredentialsError, KubeError
-from upswell.kube.fence import run_behind
+from upswell.kube.fence import run_fenced
 from upswell.kube.resources import AIBRIX_AUTOSCALERS, AUTOSCALERS, PODS
 from upswell.kube.watches import Watches
 from upswell.network.endpoints import EndpointRules
@@ -126,7 +126,7 @@ class _Manager:
                 fence=coordinator.fence,
                 leadership=coordinator.leadership,
                 lock=coordinator.new_lock("placement"),
-                twin_lock=coordinator.new_lock("twins"),
+                twin_lock=coordinator.new_lock("adoption"),
             )
         activation = None
         if options.activation:
@@ -183,12 +183,12 @@ class _Manager:
         self._services = [keep_collecting, watches.run, caches.run, autoscaling.run]
         self._services += [
             lambda: installations.run(coordinator.own_lease),
-            lambda: run_behind(lambda: coordinator.fence, events.run),
-            lambda: run_behind(lambda: coordinator.leadership, leaders_events.run),
-            lambda: coordinator.fence.run_each_term(
+            lambda: run_fenced(lambda: coordinator.fence, events.run),
+            lambda: run_fenced(lambda: coordinator.leadership, leaders_events.run),
+            lambda: coordinator.fence.run_while_open(
                 lambda: _together(it.run for it in (revisions, activation, pools) if it)
             ),
-            lambda: coordinator.leadership.run_each_term(lambda: self._lead(revisions)),
+            lambda: coordinator.leadership.run_while_open(lambda: self._lead(revisions)),
         ]
 
         self._kopf = KopfHost(client.credentials, (AUTOSCALERS, PODS) if scheduler else (AUTOSCALERS,), namespaces)

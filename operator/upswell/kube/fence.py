@@ -49,15 +49,15 @@ class Fence:
             self._no_writes.clear()
             await self._no_writes.wait()
 
-    async def run_each_term(self, work: Callable[[], Coroutine[None, None, None]]) -> None:
+    async def run_while_open(self, work: Callable[[], Coroutine[None, None, None]]) -> None:
         """Start `work` behind this fence whenever it opens, and cancel it when it closes."""
         while True:
             await self._opened.wait()
             closed = self._closed
             async with asyncio.TaskGroup() as tasks:
-                term = behind(lambda: self, lambda: tasks.create_task(work()))
+                task = start_fenced(lambda: self, lambda: tasks.create_task(work()))
                 await closed.wait()
-                term.cancel()
+                task.cancel()
 
     @contextlib.asynccontextmanager
     async def writing(self) -> AsyncIterator[None]:
@@ -86,14 +86,14 @@ class Fence:
 _find_fence = contextvars.ContextVar[Callable[[], Fence | None]]("fence")
 
 
-def behind(find: Callable[[], Fence | None], start: Callable[[], Result]) -> Result:
+def start_fenced(find: Callable[[], Fence | None], start: Callable[[], Result]) -> Result:
     """Call `start`. The tasks that it creates may write only while `find` returns a fence that is held."""
     context = contextvars.copy_context()
     context.run(_find_fence.set, find)
     return context.run(start)
 
 
-async def run_behind(find: Callable[[], Fence | None], work: Callable[[], Awaitable[Result]]) -> Result:
+async def run_fenced(find: Callable[[], Fence | None], work: Callable[[], Awaitable[Result]]) -> Result:
     token = _find_fence.set(find)
     try:
         return await work()

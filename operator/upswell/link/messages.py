@@ -198,7 +198,7 @@ class Welcome(Struct, tag=True):
     identity: str = ""
 
 
-class Peer(Struct, frozen=True):
+class ReplicaAddress(Struct, frozen=True):
     """A replica that takes part, and where its link is."""
 
     identity: str
@@ -209,7 +209,7 @@ class Peer(Struct, frozen=True):
 class Peers(Struct, tag=True):
     """All the replicas, each of which an activator links to."""
 
-    peers: tuple[Peer, ...]
+    peers: tuple[ReplicaAddress, ...]
 
 
 class Refused(Struct, tag=True):
@@ -226,7 +226,7 @@ class SetRoute(Struct, tag=True):
     retiring: bool = False
     grant_serial: int = field(default=0, name="lend_serial")
     """That of the last Grant, for an activator that has dropped the route since, and its slots with it."""
-    term: int = 0
+    epoch: int = 0
     """A later owner's is higher. It is the resource version of a Lease that it had written, or 0 without shards."""
 
 

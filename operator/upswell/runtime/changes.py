@@ -20,12 +20,17 @@ class Changes:
         for event in self._events:
             event.set()
 
+    def subscribe(self) -> asyncio.Event:
+        """An event that every change sets, for a follower that must not rest and that lasts as long as this."""
+        self._events.add(event := asyncio.Event())
+        return event
+
     async def follow(self, resync_seconds: float) -> AsyncIterator[None]:
         """Yields at once, after each change, and otherwise every so many seconds.
 
         It rests nine times as long as each turn took, so a burst of changes takes a tenth of the CPU at most.
         """
-        self._events.add(event := asyncio.Event())
+        event = self.subscribe()
         try:
             while True:
                 event.clear()

@@ -75,8 +75,8 @@ class Heard:
 class Replica:
     """Stands for the Leases. As it is made, it is the only replica."""
 
-    def __init__(self, identity="", term=0, leads=True):
-        self.identity, self.term, self.leads = identity, term, leads
+    def __init__(self, identity="", epoch=0, leads=True):
+        self.identity, self.epoch, self.leads = identity, epoch, leads
         self.others, self.takes_all = (), False
 
     def peers(self):
@@ -102,7 +102,7 @@ class Rig:
         self._serving = asyncio.create_task(self.leader.serve("127.0.0.1", self.port, self.fleet.certificates))
         await asyncio.sleep(0)
         if settle:
-            self.leader.settle()
+            self.leader.mark_synced()
 
     async def resign(self):
         self._serving.cancel()

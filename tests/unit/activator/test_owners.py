@@ -2,15 +2,15 @@
 
 from time import monotonic
 
-from upswell.activation.fan_out import FanOut
+from upswell.activation.subset import SubsetSize
 from upswell.activator.owners import Link, Owners
 from upswell.activator.routes import RouteTable
 from upswell.link.messages import Disown, Grant, Port, Retire, Route, RoutedPod, SetRoute, Synced
 
 
 class Replica:
-    def __init__(self, owners, name, term):
-        self.name, self.term, self.sent, self.reported = name, term, [], set()
+    def __init__(self, owners, name, epoch):
+        self.name, self.epoch, self.sent, self.reported = name, epoch, [], set()
         self._owners, self.link = owners, Link(self, name)
         owners.attach(self.link)
 
@@ -27,7 +27,7 @@ class Replica:
                 Route(
                     "id", self.name, (Port("web", 0),), (RoutedPod("pod", "192.0.2.1", {"web": 80}),), max_concurrency=4
                 ),
-                term=self.term,
+                epoch=self.epoch,
             )
         )
 
@@ -96,7 +96,7 @@ async def test_a_route_without_an_owner_is_retired_only_once_every_shard_has_bee
 
 
 def test_a_services_activators_grow_with_its_traffic_at_once_and_shrink_late():
-    fan_out = FanOut(5, now=0)
+    subset = SubsetSize(5, now=0)
     loads = (0, 0, 1), (0, 0, 700), (3200, 10, 710), (10, 4800, 720), (10, 10, 1200), (10, 10, 1400), (1e9, 0, 1401)
-    counts = [fan_out.count(rps=rps, concurrency=concurrency, now=now) for rps, concurrency, now in loads]
+    counts = [subset.count(rps=rps, concurrency=concurrency, now=now) for rps, concurrency, now in loads]
     assert counts == [5, 3, 7, 10, 10, 3, 100]

@@ -31,7 +31,7 @@ from upswell.control.link.records import Timeline
 from upswell.control.scalers import MultiScaler
 from upswell.control.sharding.coordinator import Coordinator
 from upswell.kube.client import KubeError
-from upswell.kube.fence import Fence, behind, run_behind
+from upswell.kube.fence import Fence, run_fenced, start_fenced
 from upswell.kube.resources import PODS, SERVICES
 from upswell.kube.watches import Watches
 from upswell.runtime.conditions import Condition
@@ -41,7 +41,7 @@ from upswell.sources.pods import Pod
 log = logging.getLogger(__name__)
 
 _STRAY_SECONDS = 10.0
-_SETTLE_SECONDS = 10.0
+_SYNC_SECONDS = 10.0
 _RESYNC_SECONDS = 5.0
 
 
@@ -85,8 +85,8 @@ class ActivationController:
         self._by_autoscaler: dict[Autoscaler, ActivationReconciler] = {}
         self._configs: dict[Key, ServiceConfig] = {}
         """Those of the other replicas' Services too."""
-        self._settled: set[int] = set()
-        self._left_alone: dict[Key, Route] = {}
+        self._synced_shards: set[int] = set()
+        self._unmanaged: dict[Key, Route] = {}
         """Routes that stay published, without a reconciler, in namespaces that another installation may have."""
         self._activators_version = 0
         self._strays: dict[str, float] = {}
@@ -222,45 +222,45 @@ class ActivationController:
         return self._ownership.of_name(namespace, target) if self._covers(namespace) else None
 
     async def _keep_assigning(self) -> None:
-        settle_by = None
+        deadline = None
         try:
             async for _ in self._caches.changes.follow(_RESYNC_SECONDS):
                 self._assign()
-                if self._settled == self._shards.held.keys() or self._ownership.is_disputed:
-                    settle_by = None
+                if self._synced_shards == self._shards.held.keys() or self._ownership.is_disputed:
+                    deadline = None
                     continue
                 # One target that cannot be read must not keep every activator unready.
-                settle_by = settle_by or time.monotonic() + _SETTLE_SECONDS
-                if all(it.state for it in self._reconcilers.values()) or time.monotonic() > settle_by:
-                    self._settle(set(self._shards.held))
+                deadline = deadline or time.monotonic() + _SYNC_SECONDS
+                if all(it.state for it in self._reconcilers.values()) or time.monotonic() > deadline:
+                    self._mark_synced(set(self._shards.held))
                 else:
                     asyncio.get_running_loop().call_later(0.1, self._caches.changes.notify)
         finally:
             while self._reconcilers:
                 self._reconcilers.popitem()[1].stop(Route.disown)
-            self._left_alone.clear()
-            self._by_namespace, self._by_autoscaler, self._configs, self._settled = {}, {}, {}, set()
+            self._unmanaged.clear()
+            self._by_namespace, self._by_autoscaler, self._configs, self._synced_shards = {}, {}, {}, set()
 
-    def _settle(self, shards: set[int]) -> None:
-        self._settled = shards
-        self._activators.settle(shards, self._shards.count)
+    def _mark_synced(self, shards: set[int]) -> None:
+        self._synced_shards = shards
+        self._activators.mark_synced(shards, self._shards.count)
 
     def _stop_others(self) -> None:
         """The activators hear first which shards have gone, so that they keep those routes for the next owner."""
-        has_lost_a_shard = not self._settled <= self._shards.held.keys()
-        self._settle(set() if self._ownership.is_disputed else self._settled & self._shards.held.keys())
-        while has_lost_a_shard and self._left_alone:
-            self._left_alone.popitem()[1].disown()
+        has_lost_a_shard = not self._synced_shards <= self._shards.held.keys()
+        self._mark_synced(set() if self._ownership.is_disputed else self._synced_shards & self._shards.held.keys())
+        while has_lost_a_shard and self._unmanaged:
+            self._unmanaged.popitem()[1].disown()
         for key, reconciler in list(self._reconcilers.items()):
             if not self._covers(key[0]):
                 # While we look up another installation, or it takes over, requests still come to our activators.
-                self._stop(key, functools.partial(self._leave_alone, key))
+                self._stop(key, functools.partial(self._keep_unmanaged, key))
             elif not self._fence_of(key, reconciler.config):
                 self._stop(key, Route.disown)
 
-    def _leave_alone(self, key: Key, route: Route) -> None:
+    def _keep_unmanaged(self, key: Key, route: Route) -> None:
         route.release_ports()
-        self._left_alone[key] = route
+        self._unmanaged[key] = route
 
     def _stop(self, key: Key, end_route: Callable[[Route], None]) -> None:
         (reconciler := self._reconcilers.pop(key)).stop(end_route)
@@ -294,16 +294,16 @@ class ActivationController:
                     self._by_autoscaler[config.autoscaler] = ours
 
     def _start(self, key: Key, config: ServiceConfig) -> None:
-        self._left_alone.pop(key, None)
+        self._unmanaged.pop(key, None)
         router = Router(
             key,
             config,
             context=self._context,
             services=self._services,
             activators=self._activators,
-            peers=self._reconcilers,
+            siblings=self._reconcilers,
         )
-        self._reconcilers[key] = behind(
+        self._reconcilers[key] = start_fenced(
             lambda: self._fence_of(key, router.config),
             lambda: ActivationReconciler(router, self._context, self._listers, self._managers),
         )
@@ -326,7 +326,7 @@ class ActivationController:
                 self._strays[pod.uid] = before.get(pod.uid, now) if find_fence() else now
                 if now - self._strays[pod.uid] > _STRAY_SECONDS:
                     path, only_this = PODS.path(namespace, pod.name), {"preconditions": {"uid": pod.uid}}
-                    await run_behind(find_fence, functools.partial(self._context.client.delete, path, only_this))
+                    await run_fenced(find_fence, functools.partial(self._context.client.delete, path, only_this))
 
     def _fence_of_first_pod(self, namespace: str, pod: Pod) -> Fence | None:
         """Only the replica with its autoscaler's Service can tell whether it is a stray."""

@@ -113,6 +113,8 @@ class ActivationReconciler:
             return ActivationView()
         evidence, problem, bypass = self._observed.evidence, self.router.problem, self._observer.bypass
         view = self._status.view(self.state, evidence, problem, bypass, self.route, self.wake_up)
+        if self.state.phase is Phase.ASLEEP and self._follows_requests_alone:
+            view = replace(view, waits_for_request=True)
         manager = self._standby
         if manager.run is None and evidence.standby is None:
             return view
@@ -165,31 +167,24 @@ class ActivationReconciler:
 
     def _rest(self) -> float:
         """How long the next reconciliation may wait, if no event comes first."""
-        state, autoscaler, manager = self.state, self.config.autoscaler, self._standby
+        state, route, activation, manager = self.state, self.route, self.config.activation, self._standby
         if (manager.run and not manager.is_on_standby) or (state and state.phase.is_drowsy):
             return 0.25
-        # A schedule, a pool and a RevisionSet can each change their minds without an event.
-        is_plain = (
-            autoscaler and not (autoscaler.spec_now and autoscaler.spec_now.schedules) and not self.config.parents
-        )
-        if (
-            state
-            and is_plain
-            and not self._context.caches.pools.covers(self.router.key[0])
-            and self.route
-            and not self.route.leaving
-        ):
-            if state.phase is Phase.ASLEEP and self.route.has_propagated:
-                return 5
-            activation = self.config.activation
-            if (
-                state.phase is Phase.AWAKE
-                and state.has_ready_pod
-                and not activation.standby
-                and activation.idle_after >= 60
-            ):
-                return 2
-        return 2 if self.waits_for_events else 1
+        if state is None or route is None or route.leaving or not self._follows_requests_alone:
+            return 2 if self.waits_for_events else 1
+        if state.phase is Phase.ASLEEP and route.has_propagated:
+            return 5
+        is_serving = state.phase is Phase.AWAKE and state.has_ready_pod
+        sleeps_late = not activation.standby and activation.idle_after >= 60
+        return 2 if self.waits_for_events or (is_serving and sleeps_late) else 1
+
+    @property
+    def _follows_requests_alone(self) -> bool:
+        """A schedule, a pool and a RevisionSet can each want a pod, or none, without an event."""
+        autoscaler = self.config.autoscaler
+        if autoscaler is None or (autoscaler.spec_now and autoscaler.spec_now.schedules):
+            return False
+        return not (self.config.parents or self._context.caches.pools.covers(self.router.key[0]))
 
     async def _reconcile(self) -> None:
         await self._follow_target()

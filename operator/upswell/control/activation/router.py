@@ -23,7 +23,7 @@ from upswell.runtime.conditions import Condition
 log = logging.getLogger(__name__)
 
 
-class Peer(Protocol):
+class Sibling(Protocol):
     """The reconciler of another Service or revision of the same RevisionSet."""
 
     router: "Router"
@@ -34,7 +34,7 @@ class Peer(Protocol):
 class Router:
     """Makes, publishes and stores one route, and replaces it when its Service is replaced.
 
-    A RevisionSet has one for each of its Services and one for each revision. They find each other among the `peers`.
+    A RevisionSet has one for each of its Services and one for each revision. They find each other among the `siblings`.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class Router:
         context: WakeContext,
         services: ServiceCache,
         activators: Activators,
-        peers: Mapping[Key, Peer],
+        siblings: Mapping[Key, Sibling],
     ) -> None:
         self.key, self.config = key, config
         self.route: Route | None = None
@@ -53,7 +53,7 @@ class Router:
         """Why the Service and the target do not go together."""
         self.selector_refused = False
         self._context, self._caches = context, context.caches
-        self._services, self._activators, self._peers = services, activators, peers
+        self._services, self._activators, self._siblings = services, activators, siblings
         self._shared: object = None
 
     def follow_service(self, template: Json | None) -> bool:
@@ -70,7 +70,7 @@ class Router:
             self.route = ServiceRoute(
                 service, context.client, self._activators, self._services, self._caches.network, context.options
             )
-        self._follow_peers()
+        self._follow_siblings()
         if isinstance(self.route, ServiceRoute):
             self.route.choose()
         return before is not None and before is not self.route
@@ -78,7 +78,7 @@ class Router:
     def find_problem(self, target: Target) -> Condition | None:
         namespace, config = self.key[0], self.config
         if config.ports is not None:
-            parent = self._peers.get(key := (namespace, config.activation.service))
+            parent = self._siblings.get(key := (namespace, config.activation.service))
             missing = Condition(False, "ServiceNotFound", f"its RevisionSet does not have the Service {key[1]}")
             return parent.router.problem if parent and key in config.parents else missing
         service = self.route.service if self.route else None
@@ -94,14 +94,14 @@ class Router:
         return is_unread and bool(ports) and ports[0].target_port is None
 
     def publish(self, route: Route, spec: RouteSpec) -> None:
-        self._follow_peers()
+        self._follow_siblings()
         route.publish(spec)
         # A revision goes to the activators of its RevisionSet's Services, and they admit those whom it admits.
         rules = route.published and (route.published.ingress, route.published.blocked_paths)
         before, self._shared = self._shared, (route.id, route.chosen, rules)
         for key in (*self.config.revisions, *self.config.parents) if before != self._shared else ():
-            if peer := self._peers.get(key):
-                peer.pods_changed()
+            if sibling := self._siblings.get(key):
+                sibling.pods_changed()
 
     async def store(self, config: ServiceConfig, mode: Mode) -> None:
         """`config` is the one for which the `mode` was decided."""
@@ -152,9 +152,9 @@ class Router:
         is_ours = service is not None and key in config.parents
         return revision_service(service, identity, config.ports, template) if service and is_ours else None
 
-    def _follow_peers(self) -> None:
+    def _follow_siblings(self) -> None:
         def route_of(key: Key) -> Route | None:
-            return self._peers[key].router.route if key in self._peers else None
+            return self._siblings[key].router.route if key in self._siblings else None
 
         if self.route:
             self.route.parents = [route for key in self.config.parents if (route := route_of(key))]

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from upswell.activation import fan_out
+from upswell.activation import subset
 from upswell.activation.lifecycle import Mode
 from upswell.activation.ports import PORTS
 from upswell.api.target import TargetRef
@@ -30,7 +30,7 @@ def choose_activators(
     seed: str,
     *,
     reconsider: bool,
-    count: int = fan_out.LEAST,
+    count: int = subset.LEAST,
 ) -> list[Endpoint]:
     """Those already chosen stay, unless we `reconsider` and a node suits the pod better. A hash spreads Services."""
     kept = set(chosen)
@@ -70,7 +70,7 @@ class ServiceRoute(Route):
         )
         self._ports_chosen_at = -math.inf
         self.chosen = list(self.stored.endpoints) if self.stored else []
-        self._fan_out = fan_out.FanOut(len(self.chosen), now=time.monotonic())
+        self._subset_size = subset.SubsetSize(len(self.chosen), now=time.monotonic())
         self._chosen_for: object = None
         self.started_template = self.stored.template if self.stored else None
         self._ingress.last_pod = self.stored.last_pod if self.stored else None
@@ -120,7 +120,7 @@ class ServiceRoute(Route):
     def choose(self, *, reconsider: bool = False) -> None:
         loads = [self.load(), *(route.load() for route, _ in self.split or ())]
         rps, concurrency = sum(it.rps for it in loads), sum(it.concurrency for it in loads)
-        count = self._fan_out.count(rps=rps, concurrency=concurrency, now=time.monotonic())
+        count = self._subset_size.count(rps=rps, concurrency=concurrency, now=time.monotonic())
         inputs = count, self._activators.version, self.service.families, self.split is None, self.suitability
         if inputs == self._chosen_for and not reconsider:
             return

@@ -16,7 +16,7 @@ from upswell.control.activation.standby_run import StandbyRun
 from upswell.control.activation.wake_up import WakeContext
 from upswell.control.standby_pod import StandbyPod
 from upswell.kube.client import KubeError
-from upswell.kube.fence import Fence, run_behind
+from upswell.kube.fence import Fence, run_fenced
 from upswell.kube.informer import Identity
 from upswell.runtime.conditions import Condition
 from upswell.sources.pods import Pod
@@ -176,4 +176,4 @@ async def restore_strays(
         since = {it: since.get(it, now) for it in strays}
         reported.intersection_update(strays)
         due = (it for it in strays if now - since[it] > _STRAY_SECONDS)
-        await asyncio.gather(*(run_behind(finders[it], functools.partial(restore, it)) for it in due))
+        await asyncio.gather(*(run_fenced(finders[it], functools.partial(restore, it)) for it in due))

@@ -24,7 +24,7 @@ from upswell.control.scalers import MultiScaler
 from upswell.control.sharding.ownership import Ownership
 from upswell.http.client import HttpClient
 from upswell.kube.client import KubeClient
-from upswell.kube.fence import behind
+from upswell.kube.fence import start_fenced
 from upswell.network.endpoints import EndpointRules
 from upswell.runtime import metrics
 from upswell.runtime.pacer import Pacer
@@ -108,7 +108,7 @@ class AutoscalerController:
             reconciler.follow_spec()
         else:
             find_fence = functools.partial(self._ownership.of_autoscaler, autoscaler)
-            self.reconcilers[uid] = behind(find_fence, lambda: self._new_reconciler(autoscaler))
+            self.reconcilers[uid] = start_fenced(find_fence, lambda: self._new_reconciler(autoscaler))
 
     def oldest_tick_age(self) -> float:
         now = time.monotonic()

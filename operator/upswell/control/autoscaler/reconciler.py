@@ -77,7 +77,7 @@ class AutoscalerReconciler:
         self._health, self._failures = PodHealth(), RepeatFilter()
         self._zero_is_ours = _zero_was_ours(autoscaler)
         """If the target is at zero, that is our doing, and so it is ours to bring back."""
-        self._pages = 1
+        self._pages, self._waits_for_request = 1, False
         self._due: asyncio.Queue[float] = asyncio.Queue(1)
         self._due.put_nowait(self.ticked_at)
         self._tasks = [asyncio.create_task(self._keep_sampling()), asyncio.create_task(self._keep_deciding())]
@@ -126,13 +126,7 @@ class AutoscalerReconciler:
     def _is_dormant(self) -> bool:
         """It sleeps, and only a request can wake it. That brings a pod or a replica, whatever we sample."""
         collector, scale = self.collector, self._target.scale if self._target else None
-        if collector is None or scale is None or scale.replicas:
-            return False
-        namespace, is_asleep = (
-            self.autoscaler.identity.namespace,
-            self.status.latest.get("activation", {}).get("state") == "Asleep",
-        )
-        if not is_asleep or self._caches.pools.covers(namespace) or SET_LABEL in self.autoscaler.labels:
+        if collector is None or scale is None or scale.replicas or not self._waits_for_request:
             return False
         has_external_source = any(key.scrape_target.can_wake for key in collector.scalers.scalers)
         workload = collector.workload(scale)
@@ -174,6 +168,7 @@ class AutoscalerReconciler:
     def _observe(self, collector: MetricCollector, scale: Scale) -> tuple[ActivationView | None, ScaleState]:
         spec, schedule = collector.scalers.spec, collector.scalers.schedule
         activation = self._view_activation(self.autoscaler) if spec.activation else None
+        self._waits_for_request = activation is not None and activation.waits_for_request
         # A zero that was reached while minReplicas allowed it is ours to leave when minReplicas is raised. So is any
         # zero while a schedule asks for pods.
         is_ours = self._zero_is_ours or spec.min_replicas == 0 or bool(schedule and schedule.min_replicas)

@@ -44,7 +44,7 @@ class Staleness:
         # Once it has moved, it must come half of the way back, or chance would keep starting the wait again.
         drift = _LARGE_DRIFT if self._since is None else _LARGE_DRIFT / 2
         has_moved = any(
-            abs(was["stable"] - load) > drift * max(min(was["stable"], load), was["target"])
+            _differ(was["stable"], load, was["target"], by=drift)
             for was, load in zip(written.get("metrics", ()), loads, strict=False)
             if load is not None and "stable" in was
         )
@@ -143,11 +143,16 @@ def _has_drifted(old: Json, new: Json) -> bool:
     if abs(_end(old.get("hold", {})) - _end(new.get("hold", {}))) > 2:
         return True
     return any(
-        abs(was[window] - metric[window]) > _LARGE_DRIFT * max(was[window], metric["target"])
+        _differ(was[window], metric[window], metric["target"], by=_LARGE_DRIFT)
         for was, metric in zip(old.get("metrics", ()), new.get("metrics", ()), strict=True)
         for window in ("stable", "panic")
         if window in was and window in metric
     )
+
+
+def _differ(before: float, after: float, target: float, *, by: float) -> bool:
+    """By more than this share of the smaller load, which counts as at least one pod's."""
+    return abs(after - before) > by * max(min(before, after), target)
 
 
 def _end(hold: Json) -> float:

@@ -27,7 +27,7 @@ GATHERING_SECONDS = 2.0
 """The time that activators need to find a new replica."""
 _SWEEP_SECONDS = 1.0
 _POD_CHECK_SECONDS = 300.0
-_NOTHING_SETTLED = messages.Synced(shards=())
+_NOTHING_SYNCED = messages.Synced(shards=())
 
 
 class Listener(Protocol):
@@ -67,7 +67,7 @@ class Activators:
         self._routes: dict[str, RouteState] = defaultdict(RouteState)
         self.version = 0
         """It changes whenever `available` may have."""
-        self._settled = _NOTHING_SETTLED
+        self._synced = _NOTHING_SYNCED
         self._source_sets, self._replica = source_sets, replica
         replica.subscribe(self._send_peers)
         SourcesFeed(source_sets, lambda: self._sessions.values())
@@ -81,7 +81,7 @@ class Activators:
             for task in tasks:
                 task.cancel()
             self._sessions, self._routes = {}, defaultdict(RouteState)
-            self._settled, self.gathered = _NOTHING_SETTLED, False
+            self._synced, self.gathered = _NOTHING_SYNCED, False
             self._replica.take_all_shards(False)
 
     def available(self, *, splitting: bool = False) -> list[Activator]:
@@ -107,7 +107,7 @@ class Activators:
         if state.route is None:
             named = [self._sessions.setdefault(uid, Session(uid, name, now)) for uid, name in (earlier or {}).items()]
             unheard = [session for session in named if session.uid not in state.reports()]
-            state.take_over(route, unheard, now, self._replica.term)
+            state.take_over(route, unheard, now, self._replica.epoch)
         elif (state.route, state.to) == (route, to):
             return
         state.route, state.to = route, to
@@ -129,13 +129,13 @@ class Activators:
                 if assignment.session.follows_shards:
                     assignment.session.send(messages.Disown(route_id))
 
-    def settle(self, shards: Iterable[int] = (0,), shard_count: int = 1) -> None:
+    def mark_synced(self, shards: Iterable[int] = (0,), shard_count: int = 1) -> None:
         """Declare that every route of these shards has been published.
 
-        Once all shards are settled, on whichever replicas, activators retire any other route and turn ready.
+        Once all shards are synced, on whichever replicas, activators retire any other route and turn ready.
         """
-        if (settled := messages.Synced(tuple(sorted(shards)), shard_count)) != self._settled:
-            self._settled = settled
+        if (synced := messages.Synced(tuple(sorted(shards)), shard_count)) != self._synced:
+            self._synced = synced
             for session in self._sessions.values():
                 self._sync(session)
 
@@ -173,7 +173,7 @@ class Activators:
             if (session := self._sessions.get(uid)) and session.activator and session.channel:
                 assignment = state.assign(session) if uid in state.to else state.assignments.get(uid)
                 if assignment:
-                    assignment.send(state.route, state.source_sets, retiring=uid not in state.to, term=state.term)
+                    assignment.send(state.route, state.source_sets, retiring=uid not in state.to, epoch=state.epoch)
                     self._announce(state.route.id, session.activator.node, assignment)
         if state.route.max_concurrency and not state.rebalance_due:
             state.rebalance_due = True
@@ -187,8 +187,8 @@ class Activators:
 
     def _sync(self, session: Session) -> None:
         if session.follows_shards:
-            session.send(self._settled)
-        elif len(self._settled.shards) == self._settled.shard_count:
+            session.send(self._synced)
+        elif len(self._synced.shards) == self._synced.shard_count:
             for route_id, state in self._routes_of(session).items():
                 if state.route is None:
                     session.send(messages.Retire(route_id))

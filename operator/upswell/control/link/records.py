@@ -102,12 +102,12 @@ class Assignment:
     source_sets: frozenset[SourceSet] = frozenset()
     """Those of the route as last sent. The activator needs them even after the route has been withdrawn."""
 
-    def send(self, route: Route, source_sets: frozenset[SourceSet], *, retiring: bool, term: int = 0) -> None:
+    def send(self, route: Route, source_sets: frozenset[SourceSet], *, retiring: bool, epoch: int = 0) -> None:
         if self.sent != (route, retiring):
             self.sent, self.source_sets = (route, retiring), source_sets
             self.session.follow(source_sets)
             self.serial += 1
-            self.session.send(SetRoute(self.serial, route, retiring, self.allocation.serial, term))
+            self.session.send(SetRoute(self.serial, route, retiring, self.allocation.serial, epoch))
 
     def connections(self, now: float) -> int:
         if (report := self.report) is None:
@@ -129,7 +129,7 @@ class RouteState:
     source_sets: frozenset[SourceSet] = frozenset()
     to: frozenset[str] = frozenset()
     assignments: dict[str, Assignment] = field(default_factory=dict)
-    term: int = 0
+    epoch: int = 0
     since: float = 0.0
     active_at: float = -math.inf
     timed_out_at: float = -math.inf
@@ -141,9 +141,9 @@ class RouteState:
     awaited: set[str] = field(default_factory=set)
     """Those of them that the stored slices name."""
 
-    def take_over(self, route: Route, unheard: list[Session], now: float, term: int = 0) -> None:
+    def take_over(self, route: Route, unheard: list[Session], now: float, epoch: int = 0) -> None:
         """Start by assuming that the `unheard` activators are serving the route, and that every slot is taken."""
-        self.since, self.term = now, term
+        self.since, self.epoch = now, epoch
         self.unknown.reserved = Counter({pod.uid: route.max_concurrency for pod in route.pods})
         self.awaited = {session.uid for session in unheard}
         for session in unheard:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from upswell.link.messages import Peer
+from upswell.link.messages import ReplicaAddress
 
 
 class Replica(Protocol):
@@ -13,13 +13,13 @@ class Replica(Protocol):
     def identity(self) -> str: ...
 
     @property
-    def term(self) -> int:
+    def epoch(self) -> int:
         """Higher than that with which any earlier owner of one of our routes took it up."""
 
     @property
     def leads(self) -> bool: ...
 
-    def peers(self) -> tuple[Peer, ...]: ...
+    def peers(self) -> tuple[ReplicaAddress, ...]: ...
 
     def subscribe(self, on_peers: Callable[[], None]) -> None: ...
 

@@ -23,7 +23,7 @@ from upswell.control.recorder import Recorder
 from upswell.control.sharding.ownership import Ownership
 from upswell.kube.client import JSON_PATCH, Json, KubeClient
 from upswell.kube.errors import ignoring
-from upswell.kube.fence import Fence, run_behind
+from upswell.kube.fence import Fence, run_fenced
 from upswell.kube.resources import CAPACITY_POOLS
 from upswell.runtime import conditions
 from upswell.runtime.conditions import Condition
@@ -245,7 +245,7 @@ class PoolController:
             for pool in list(self.divisions):
                 if pool.status and pool.status != pool.stored_status:
                     try:
-                        await run_behind(partial(self._fence_of, pool), partial(self._write, pool))
+                        await run_fenced(partial(self._fence_of, pool), partial(self._write, pool))
                     except Exception as error:
                         await failures.back_off(f"the status of the CapacityPool {pool.identity.name}", error)
             await asyncio.sleep(_STATUS_SECONDS)

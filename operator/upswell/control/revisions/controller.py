@@ -13,7 +13,7 @@ from upswell.control.revisions.reconciler import RevisionSetReconciler
 from upswell.control.scalers import MultiScaler
 from upswell.control.sharding.ownership import Ownership
 from upswell.kube.client import KubeClient
-from upswell.kube.fence import Fence, behind
+from upswell.kube.fence import Fence, start_fenced
 from upswell.runtime.events import EventRecorder
 from upswell.runtime.retry import RepeatFilter
 
@@ -52,7 +52,7 @@ class RevisionSetController:
                     if revision_set not in self.reconcilers and self._fence_of(revision_set):
                         find_fence = functools.partial(self._fence_of, revision_set)
                         start = functools.partial(self._new_reconciler, revision_set)
-                        self.reconcilers[revision_set] = behind(find_fence, start)
+                        self.reconcilers[revision_set] = start_fenced(find_fence, start)
         finally:
             while self.reconcilers:
                 self.reconcilers.popitem()[1].stop()

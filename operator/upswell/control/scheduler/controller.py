@@ -58,8 +58,8 @@ class Scheduler:
             tasks.create_task(self.cache.expire_reservations())
             tasks.create_task(self._lock.run(self.cache))
             tasks.create_task(self.twin_lock.run(self.cache))
-            tasks.create_task(self._fence.run_each_term(self._take_part))
-            await self._leadership.run_each_term(self._lead)
+            tasks.create_task(self._fence.run_while_open(self._take_part))
+            await self._leadership.run_while_open(self._lead)
 
     def is_new(self, pod: Json) -> bool:
         """Whether a pending pod is worth a call to `enqueue`. Calling a handler is half of kopf's cost for an event."""

@@ -15,7 +15,7 @@ from upswell.control.sharding.ownership import Ownership
 from upswell.control.sharding.shards import TAKES_ALL, HistoryCarrier, ShardClaimer, Shards
 from upswell.kube.client import Json, KubeClient
 from upswell.kube.fence import Fence
-from upswell.link.messages import Peer
+from upswell.link.messages import ReplicaAddress
 
 log = logging.getLogger(__name__)
 
@@ -59,17 +59,19 @@ class Coordinator:
         return self._membership.identity if self._membership else ""
 
     @property
-    def term(self) -> int:
+    def epoch(self) -> int:
         return self.leases.last_written
 
     @property
     def leads(self) -> bool:
         return self.leadership.held
 
-    def peers(self) -> tuple[Peer, ...]:
+    def peers(self) -> tuple[ReplicaAddress, ...]:
         members = self._membership.members() if self._membership else ()
         addresses = ((it.identity, *it.annotations.get(_LINK, "").rpartition(":")[::2]) for it in members)
-        return tuple(Peer(identity, host, int(port)) for identity, host, port in addresses if port.isdecimal())
+        return tuple(
+            ReplicaAddress(identity, host, int(port)) for identity, host, port in addresses if port.isdecimal()
+        )
 
     def subscribe(self, on_peers: Callable[[], None]) -> None:
         self._on_peers.append(on_peers)
@@ -109,7 +111,7 @@ class Coordinator:
             self.ownership.follow_objects()
 
     async def _follow_members(self) -> None:
-        changed, peers = self.leases.subscribe(), self.peers()
+        changed, peers = self.leases.changes.subscribe(), self.peers()
         while True:
             await changed.wait()
             changed.clear()

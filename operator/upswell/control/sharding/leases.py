@@ -1,6 +1,5 @@
 """The Leases of one installation, as a watch shows them, and the writes that change them."""
 
-import asyncio
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from upswell.kube.client import Json, KubeClient
 from upswell.kube.errors import ignoring
 from upswell.kube.informer import Identity, Informer
 from upswell.kube.resources import LEASES
+from upswell.runtime.changes import Changes
 
 INSTALLATION = f"{GROUP}/installation"
 """The label on all of them."""
@@ -54,7 +54,7 @@ class Leases:
         self._client = client
         self._label = name[:63].rstrip(".-")
         self._seen: dict[str, Lease] = {}
-        self._events: list[asyncio.Event] = []
+        self.changes = Changes()
         self.watch = Informer(client, LEASES, namespace=namespace, params={"labelSelector": self.selector})
         self.watch.subscribe(self._changed, self._deleted)
 
@@ -65,14 +65,6 @@ class Leases:
     def get(self, name: str) -> Lease | None:
         """One watch shows them all, so whoever sees a write has seen every earlier one too."""
         return self._seen.get(name)
-
-    def subscribe(self) -> asyncio.Event:
-        self._events.append(event := asyncio.Event())
-        return event
-
-    def notify(self) -> None:
-        for event in self._events:
-            event.set()
 
     async def read(self, name: str, known: Lease | None = None) -> Lease | None:
         """Ask the API server. It returns `known` if that is still the latest."""
@@ -115,9 +107,9 @@ class Leases:
         known, lease = self._seen.get(name := body["metadata"]["name"]), Lease(body)
         if known is None or known.is_deleted or known.version != lease.version:
             self._seen[name] = lease
-            self.notify()
+            self.changes.notify()
 
     def _deleted(self, identity: Identity) -> None:
         if known := self._seen.get(identity.name):
             self._seen[identity.name] = known.deleted()
-            self.notify()
+            self.changes.notify()

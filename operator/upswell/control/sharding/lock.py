@@ -86,7 +86,7 @@ class LeaseLock(Lock):
     def __init__(self, leases: Leases, membership: Membership, purpose: str) -> None:
         super().__init__()
         self._leases, self._membership, self._name = leases, membership, f"{leases.name}-{purpose}"
-        self._changed = leases.subscribe()
+        self._changed = leases.changes.subscribe()
         self._own: Lease | None = None
         self._has_caught_up = self._must_list = False
         self._unwanted_since = math.inf
@@ -117,36 +117,38 @@ class LeaseLock(Lock):
     async def _step(self, pods: PodView) -> bool:
         """True if it waits for the watch of pods."""
         identity, living = self._membership.identity, {it.identity for it in self._membership.members()}
-        seen, is_wanted = self._leases.get(self._name), bool(self._users) or living == {identity}
+        is_wanted = bool(self._users) or living == {identity}
         if self._own and self._is_ours:
-            if not self._has_caught_up:
-                await self._catch_up(self._own, pods)
-            if is_wanted:
-                self._unwanted_since = math.inf
-                return not self._has_caught_up
-            self._unwanted_since = min(self._unwanted_since, time.monotonic())
-            if pods.awaits_own_pods and time.monotonic() - self._unwanted_since < _SETTLE_SECONDS:
-                return True
-            own, self._own = self._own, None
-            version, must_list = max(pods.version, _version_in(own)), pods.awaits_own_pods or self._must_list
-            notes = {
-                _PODS_VERSION: str(pods.version if self._has_caught_up else version),
-                _MUST_LIST: "true" if must_list else None,
-            }
-            await self._leases.write(self._name, own, "", notes)
-            return False
-        # One that names us is from a write that failed or whose answer was lost, and nobody else can take it.
+            return await self._keep_or_release(self._own, pods, is_wanted=is_wanted)
+        seen = self._leases.get(self._name)
         holder = seen.holder if seen else ""
-        if (
-            self._leases.watch.synced()
-            and identity in living
-            and (holder == identity or (is_wanted and holder not in living))
-        ):
-            self._has_caught_up, self._unwanted_since = False, math.inf
-            self._must_list = seen is not None and (bool(holder) or _MUST_LIST in seen.annotations)
-            self._own = await self._leases.write(self._name, seen, identity)
-            await self._catch_up(self._own, pods)
+        # One that names us is from a write that failed or whose answer was lost, and nobody else can take it.
+        should_acquire = holder == identity or (is_wanted and holder not in living)
+        if not (should_acquire and identity in living and self._leases.watch.synced()):
+            return False
+        await self._acquire(seen, pods)
+        return True
+
+    async def _acquire(self, seen: Lease | None, pods: PodView) -> None:
+        self._has_caught_up, self._unwanted_since = False, math.inf
+        self._must_list = seen is not None and (bool(seen.holder) or _MUST_LIST in seen.annotations)
+        self._own = await self._leases.write(self._name, seen, self._membership.identity)
+        await self._catch_up(self._own, pods)
+
+    async def _keep_or_release(self, own: Lease, pods: PodView, *, is_wanted: bool) -> bool:
+        if not self._has_caught_up:
+            await self._catch_up(own, pods)
+        if is_wanted:
+            self._unwanted_since = math.inf
+            return not self._has_caught_up
+        self._unwanted_since = min(self._unwanted_since, time.monotonic())
+        if pods.awaits_own_pods and time.monotonic() - self._unwanted_since < _SETTLE_SECONDS:
             return True
+        self._own = None
+        version = pods.version if self._has_caught_up else max(pods.version, _version_in(own))
+        must_list = pods.awaits_own_pods or self._must_list
+        notes = {_PODS_VERSION: str(version), _MUST_LIST: "true" if must_list else None}
+        await self._leases.write(self._name, own, "", notes)
         return False
 
     async def _catch_up(self, own: Lease, pods: PodView) -> None:

@@ -132,7 +132,7 @@ class Membership:
             self.fence.open()
             self._follow_leader()
             if not was_held:
-                self._leases.notify()
+                self._leases.changes.notify()
 
     async def _renew_own(self, *, is_sure: bool) -> None:
         if self._own and not is_sure:
@@ -230,7 +230,7 @@ class Membership:
             self._report(logging.INFO, f"taking part as {self.identity}; {holder} is the leader")
 
     async def _keep_watching(self) -> None:
-        changed = self._leases.subscribe()
+        changed = self._leases.changes.subscribe()
         while True:
             changed.clear()
             if self.allowance() < -_LAPSE_SECONDS and self.fence.is_open:
@@ -279,7 +279,7 @@ class Membership:
         self.fence.close()
         self.identity, self._own = _new_identity(), None
         self._renewed_at = self._installation_renewed_at = -math.inf
-        self._leases.notify()
+        self._leases.changes.notify()
 
     async def _withdraw(self) -> None:
         if (own := self._own) is None:

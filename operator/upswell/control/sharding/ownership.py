@@ -56,7 +56,7 @@ class Ownership:
         return self._shard(self._overrides, *self._key_of(autoscaler))
 
     def of_target(self, namespace: str, target: TargetRef) -> Fence | None:
-        return self._fence(namespace, self._set_with(namespace, target) or target.name, target.name)
+        return self._fence(*self._key_of_target(namespace, target))
 
     def of_name(self, namespace: str, name: str) -> Fence | None:
         """For a RevisionSet, or for something left behind that belongs to no target any more."""
@@ -80,13 +80,12 @@ class Ownership:
     def follow_members(self) -> None:
         """Our own Lease counts too, since the others go by what we announced before until it shows the change."""
         texts = {it.annotations.get(_OVERRIDES, "") for it in self._membership.members()} if self._membership else set()
-        if texts != self._announced:
-            self._announced = texts
-            if (
-                others := [_decode(text) for text in sorted(texts - {_encode(self._overrides)})]
-            ) != self._other_overrides:
-                self._other_overrides = others
-                self.changed()
+        if texts == self._announced:
+            return
+        self._announced, others = texts, [_decode(text) for text in sorted(texts - {_encode(self._overrides)})]
+        if others != self._other_overrides:
+            self._other_overrides = others
+            self.changed()
 
     @property
     def _all_overrides(self) -> list[Overrides]:
@@ -97,13 +96,13 @@ class Ownership:
         (namespace, name, _), spec = autoscaler.identity, autoscaler.parsed.spec
         if spec is None:
             return namespace, autoscaler.labels.get(SET_LABEL, name), name
-        target = spec.scale_target_ref
-        return namespace, self._set_with(namespace, target) or target.name, target.name
+        return self._key_of_target(namespace, spec.scale_target_ref)
 
-    def _set_with(self, namespace: str, target: TargetRef) -> str | None:
-        """The RevisionSet that has made the target."""
+    def _key_of_target(self, namespace: str, target: TargetRef) -> tuple[str, str, str]:
+        """A target that a RevisionSet has made is hashed by the set's name."""
         claiming = self._caches.autoscalers.claiming(namespace, target)
-        return min((name for it in claiming if (name := it.labels.get(SET_LABEL))), default=None)
+        sets = (name for it in claiming if (name := it.labels.get(SET_LABEL)))
+        return namespace, min(sets, default=target.name), target.name
 
     def _shard(self, overrides: Overrides, namespace: str, name: str, target: str) -> int:
         shard = overrides.get(namespace, overrides.get(f"{namespace}/{target}")) if overrides else None

@@ -83,7 +83,7 @@ class ShardClaimer:
         """The version of each that we have written over. The watch may show it for a while yet."""
 
     async def run(self) -> None:
-        changed, failures, reported = self._leases.subscribe(), RepeatFilter(), 0
+        changed, failures, reported = self._leases.changes.subscribe(), RepeatFilter(), 0
         while True:
             changed.clear()
             try:

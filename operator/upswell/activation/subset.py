@@ -1,4 +1,4 @@
-"""How many activators a Service's traffic is spread over."""
+"""The size of the subset of activators that a Service's traffic is spread over."""
 
 import math
 
@@ -11,7 +11,7 @@ _SHRINK_AFTER = 600.0
 """Each change rewrites the EndpointSlice, which every node's proxy must follow."""
 
 
-class FanOut:
+class SubsetSize:
     """The count rises with the traffic at once, and falls once that has stayed low."""
 
     def __init__(self, found: int, *, now: float) -> None:
