@@ -23,6 +23,7 @@ FLOOR = 2
 FLOORED, SWINGING, SLEEPER, LONE, OUTSIDER = (f"pool-{it}" for it in ("floor", "swing", "sleeper", "lone", "outsider"))
 MEMBERS = {CONTENDED: (FLOORED, SWINGING, SLEEPER), CALM: (LONE,)}
 _FIRST_COUNTS = {FLOORED: FLOOR, SWINGING: 1, SLEEPER: 0, LONE: LIMITS[CALM], OUTSIDER: 1}
+_WITNESS = "witness"
 _PER_NODE = "20"
 _WAIT_SECONDS = 60
 
@@ -103,7 +104,7 @@ class Sharing:
                 task.cancel()
             await self._check_that_a_waiting_member_is_served()
             watch.cancel()
-        for name in _FIRST_COUNTS:
+        for name in *_FIRST_COUNTS, _WITNESS:
             await self._tenant.delete(name, DEPLOYMENTS, AUTOSCALERS, SERVICES)
         for resource in LIMITS:
             await self._kube.delete(CAPACITY_POOLS.path(name=_name_of(resource)))
@@ -142,12 +143,19 @@ class Sharing:
         self._answers[answer] += 1
         return answer
 
+    async def _has_kubernetes_caught_up(self):
+        """Deployments' and ReplicaSets' controllers each have watches of their own, and only a new pod proves both."""
+        await self._tenant.create(DEPLOYMENTS, workload(_WITNESS))
+        return await self._tenant.listed(PODS, f"app={_WITNESS}")
+
     async def _check_that_a_waiting_member_is_served(self):
         self._tenant.totals |= dict.fromkeys((FLOORED, SWINGING), 6 * TARGET)
 
         def is_full_without_the_sleeper():
             return len(self._held[FLOORED] + self._held[SWINGING]) >= LIMITS[CONTENDED] and not self._held[SLEEPER]
 
+        # After a restart of the API server, kube-controller-manager can take over a minute to act on any count.
+        await eventually(self._has_kubernetes_caught_up, 2 * PATIENCE, interval=0.25)
         deadline = time.monotonic() + _WAIT_SECONDS
         while not is_full_without_the_sleeper():
             if time.monotonic() > deadline:

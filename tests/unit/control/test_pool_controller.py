@@ -41,7 +41,7 @@ class World:
     def __init__(self, gpus, node=None, **spec):
         self.watches, self.objects, self.views, self.events = Watches(), {}, {}, []
         self.autoscalers, self.targets, self.now, self.error = {}, {}, time.monotonic(), None
-        self.demands = {}
+        self.demands, self.unreadable = {}, set()
         self.caches = Caches(self, self.watches, (), None, aibrix=False, pools=True)
         self.cluster = models.model(nodes=[objects.node("n1", allocatable={GPU: str(gpus)}, **(node or {}))])
         events = SimpleNamespace(record=lambda subject, reason, _: self.events.append((subject.name, reason)))
@@ -64,6 +64,8 @@ class World:
     async def get(self, path, **_):
         if path not in self.objects:
             raise ApiError(404, "", "")
+        if path in self.unreadable:
+            raise ApiError(500, "", "")
         if self.error and not path.endswith("/scale"):
             raise self.error
         return self.objects[path]
@@ -208,6 +210,29 @@ async def test_only_a_lasting_refusal_of_its_template_lets_a_target_scale_by_its
     world.error = None
     await world.divide(after=60)
     assert await world.divide() == {"a": 2}
+
+
+async def test_a_new_owner_grants_nothing_until_it_has_read_every_member():
+    world = World(4, limit=2)
+    world.member("a", 2, wanted=2)
+    world.member("b", 0, wanted=0, view=WAITING)
+    controller = world.controller
+    controller._divide_all(world.now)
+    await controller._templates.refresh([controller._targets[world.autoscalers["b"]]])
+    controller._divide_all(world.now)
+    assert world.grant("b").pods is None
+    assert (await world.divide())["b"] == 0
+
+
+@pytest.mark.parametrize(("members", "at_first"), [([{"name": "default/a"}], None), ([], 1)])
+async def test_a_target_that_cannot_be_read_holds_up_a_new_owner_only_if_it_was_a_member(members, at_first):
+    world = World(4, limit=2)
+    next(iter(world.caches.pools)).stored_status = {"members": members}
+    world.member("a", 2, wanted=2)
+    world.member("b", 0, wanted=0, view=WAITING)
+    world.unreadable = {DEPLOYMENTS.path("default", "a")}
+    assert await world.divide() == {"a": None, "b": at_first}
+    assert await world.divide(after=31) == {"a": None, "b": 1}
 
 
 async def test_an_autoscaler_that_our_own_watch_has_yet_to_show_does_not_grow_unasked():

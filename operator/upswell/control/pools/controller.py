@@ -65,6 +65,8 @@ class PoolController:
         self._templates = Templates(client, caches)
         self._targets: dict[Autoscaler, Target] = {}
         self._members: dict[tuple[Pool, Autoscaler], TrackedMember] = {}
+        self._awaited_until: dict[Pool, float] = {}
+        """For each pool that we have yet to divide, how long we wait to know all of its members."""
         self._has_new_target = asyncio.Event()
         self._divided_at = -math.inf
         caches.autoscalers.subscribe(self._pools.forget)
@@ -78,22 +80,29 @@ class PoolController:
                 for loop in self._keep_dividing, self._keep_reading, self._keep_writing:
                     tasks.create_task(loop())
         finally:
-            self.divisions.clear()
-            for pool in self._pools:
-                pool.status = {}  # Another replica will have written a newer one.
+            for pool in list(self.divisions):
+                self._drop(pool)
             self._targets, self._members = {}, {}
+            self._templates.retain(())
             for autoscaler in self._caches.autoscalers:
                 self._pools.forget(autoscaler)
 
     def _drop_others(self) -> None:
         """At once, or a grant could outlast the divisions of another replica."""
         for pool in [it for it in self.divisions if not self._is_ours(it)]:
-            del self.divisions[pool]
-            pool.status = {}
+            self._drop(pool)
         for key in [key for key in self._members if key[0] not in self.divisions]:
             del self._members[key]
             self._pools.forget(key[1])
+        # The next owner may change their counts, so they are read again if they come back.
+        self._targets = {it: target for it, target in self._targets.items() if self._ownership.of_autoscaler(it)}
+        self._templates.retain(self._targets.values())
         self._pools.changed.set()
+
+    def _drop(self, pool: Pool) -> None:
+        del self.divisions[pool]
+        self._awaited_until.pop(pool, None)
+        pool.status = {}  # Another replica will write a newer one.
 
     async def _keep_dividing(self) -> None:
         failures = RepeatFilter()
@@ -112,8 +121,7 @@ class PoolController:
     def _divide_all(self, now: float) -> None:
         pools = [pool for pool in self._pools if self._is_ours(pool)]
         for pool in self.divisions.keys() - {*pools}:
-            del self.divisions[pool]
-            pool.status = {}
+            self._drop(pool)
         if not (pools or self._targets):
             self._divided_at = now
             return
@@ -122,12 +130,14 @@ class PoolController:
         members = self._find_members(sound, now)
         is_current = self._placer.synced and self._caches.pod_watch.synced and self._pools.synced
         for pool in pools:
-            division = self.divisions[pool] = self.divisions.get(pool) or self._new_division(pool)
+            if pool not in self.divisions:
+                self.divisions[pool], self._awaited_until[pool] = self._new_division(pool), now + _BLIND_SECONDS
             if (problem := problems[pool]) or pool.parsed.spec is None:
                 self._describe(pool, {}, problem or _STALE)
-            elif is_current:
-                self._describe(pool, *division.divide(pool.parsed.spec, members[pool], now))
-            elif now - self._divided_at > _BLIND_SECONDS:
+            elif is_current and not self._awaits_members(pool, pool.parsed.spec, now):
+                self._awaited_until.pop(pool, None)
+                self._describe(pool, *self.divisions[pool].divide(pool.parsed.spec, members[pool], now))
+            elif not is_current and now - self._divided_at > _BLIND_SECONDS:
                 self._describe(pool, pool.status, _STALE)
         if is_current:
             self._divided_at = now
@@ -207,6 +217,20 @@ class PoolController:
             self._pools.set_grant(autoscaler, None)
         self._targets = targets
         return found
+
+    def _awaits_members(self, pool: Pool, spec: PoolSpec, now: float) -> bool:
+        """A new owner that left a member out would not count its pods, and would give their share to the others.
+
+        A target that cannot be read holds the pool up only if the last owner had it as a member.
+        """
+        if now >= self._awaited_until.get(pool, -math.inf):
+            return False
+        earlier = {member["name"] for member in pool.stored_status.get("members", ())}
+        return any(
+            target not in self._templates or (str(autoscaler) in earlier and self._templates.has_failed(target))
+            for autoscaler, target in self._targets.items()
+            if autoscaler.identity.namespace in spec.namespaces
+        )
 
     def _target_of(self, autoscaler: Autoscaler) -> Target | None:
         """None if it does not set its target's count in whole pods, so that a grant could do nothing."""

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -96,13 +96,20 @@ class Templates:
         reading = self._known.get(target)
         return reading is None or (reading.shape is None and time.monotonic() < reading.unknown_until)
 
+    def has_failed(self, target: Target) -> bool:
+        """Whether it is unknown because it could not be read, and not because it does not exist."""
+        return self.is_unknown(target) and target in self._known and math.isfinite(self._known[target].retry_at)
+
     def has_caught_up(self, target: Target) -> bool:
         """Whether the target's controller has acted on the latest count. Only the kinds with templates show that."""
         reading = self._known.get(target)
         return reading is not None and reading.is_observed and reading.version == self._version(target)
 
-    async def refresh(self, targets: Collection[Target]) -> None:
+    def retain(self, targets: Iterable[Target]) -> None:
         self._known = {target: self._known[target] for target in targets if target in self._known}
+
+    async def refresh(self, targets: Collection[Target]) -> None:
+        self.retain(targets)
         due = filter(self._is_due, targets)
 
         async def work() -> None:
