@@ -46,7 +46,9 @@ class PortAllocator:
 
     def vacant(self, count: int, *, namespace: str, now: float) -> list[int] | None:
         """None if there are too few, or the namespace has had its share."""
-        taken = self._holders.keys() | {port for port, at in self._freed_at.items() if now - at < REST_SECONDS}
+        self._freed_at = {port: at for port, at in self._freed_at.items() if now - at < REST_SECONDS}
+        taken = self._holders.keys() | self._freed_at.keys()
+        self._namespace_of = {port: self._namespace_of[port] for port in taken}
         ours = [port for port in self._ports if self._is_ours(port)]
         used = [port for port in taken if self._namespace_of[port] == namespace]
         # A namespace may be served by this replica alone, and must leave ports for its other tenants.

@@ -89,6 +89,7 @@ class RouteTable:
         self._memory, self._sockets = Budget(MEMORY_BYTES), Budget(sockets - most_waiting)
         self._listeners: dict[int, Listener] = {}
         self._closed: dict[int, tuple[str, float]] = {}
+        """The resting ports, oldest first, each with its last route and when it was closed."""
         self._accepting = True
         self._changed: set[Throttler] = set()
         self._has_routes = asyncio.Event()
@@ -201,6 +202,8 @@ class RouteTable:
             self.sweep(monotonic())
 
     def sweep(self, now: float) -> None:
+        while self._closed and now - self._closed[oldest := next(iter(self._closed))][1] >= REST_SECONDS:
+            del self._closed[oldest]
         self.gate.sources.prune(entry.throttler.route for entry in self.entries.values())
         for route_id, entry in list(self.entries.items()):
             throttler = entry.throttler
@@ -270,5 +273,6 @@ class RouteTable:
     def _close(self, entry: RouteEntry, ports: set[int], now: float) -> None:
         for port in ports:
             self._listeners.pop(port).close()
+            self._closed.pop(port, None)
             self._closed[port] = entry.throttler.route.id, now
         entry.ports -= ports
