@@ -7,21 +7,20 @@ import sys
 
 import pytest
 
-from support.cluster import CRDS, create_namespace, deployment, eventually, kubectl, operator_process
+from support.cluster import CRDS, api_server_alone, create_namespace, deployment, eventually, kubectl, operator_process
 from support.helm import ROOT
 from support.specs import autoscaler
 from support.stored_pools import ACCEPTED_POOLS, GPU, REFUSED_POOLS, capacity_pool, create_member
 from upswell.api.capacity_pool import parse_pool
 from upswell.kube.client import ApiError, KubeClient
 from upswell.kube.resources import AUTOSCALERS, CAPACITY_POOLS, DEPLOYMENTS, EVENTS, NODES
-from upswell.sandbox.cluster import CONTROLLER_MANAGER, SCHEDULER, STAND_INS, Sandbox
 
 STRICT_DRY_RUN = {"dryRun": "All", "fieldValidation": "Strict"}
 
 
 @pytest.fixture(scope="module")
 async def cluster():
-    async with Sandbox(nodes=0, without=[SCHEDULER, CONTROLLER_MANAGER, STAND_INS]) as sandbox:
+    async with api_server_alone() as sandbox:
         yield sandbox
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support.cluster import create_namespace, eventually, kubectl, operator_process
+from support.cluster import api_server_alone, create_namespace, eventually, kubectl, operator_process
 from support.ports import unused_port
 from support.specs import autoscaler
 from support.stored_sets import (
@@ -27,7 +27,6 @@ from upswell.cli.rollback_writer import roll_back_from
 from upswell.kube.client import ApiError, KubeClient
 from upswell.kube.resources import AUTOSCALERS, DEPLOYMENTS, EVENTS, REVISION_SETS
 from upswell.link.messages import SERVER_NAME
-from upswell.sandbox.cluster import CONTROLLER_MANAGER, SCHEDULER, STAND_INS, Sandbox
 from upswell.sandbox.credentials import self_signed
 
 STRICT_DRY_RUN = {"dryRun": "All", "fieldValidation": "Strict"}
@@ -68,7 +67,7 @@ class Shop:
 @pytest.fixture(scope="module")
 async def cluster():
     """The shared one may have an operator, which would write the status too."""
-    async with Sandbox(nodes=0, without=[SCHEDULER, CONTROLLER_MANAGER, STAND_INS]) as sandbox:
+    async with api_server_alone() as sandbox:
         yield sandbox
 
 

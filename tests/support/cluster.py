@@ -19,6 +19,7 @@ from upswell.kube.resources import (
     STATEFUL_SETS,
     Resource,
 )
+from upswell.sandbox.cluster import CONTROLLER_MANAGER, SCHEDULER, STAND_INS, Sandbox
 from upswell.sandbox.operator_process import run_operator
 from upswell.sandbox.stand_in_pod import ANNOTATION_PREFIX
 
@@ -165,3 +166,8 @@ def _ignoring(*statuses):
     except ApiError as error:
         if error.status not in statuses:
             raise
+
+
+def api_server_alone(nodes=0, **options):
+    """A sandbox in which nothing acts on what a test stores."""
+    return Sandbox(nodes=nodes, without=[SCHEDULER, CONTROLLER_MANAGER, STAND_INS], **options)

@@ -10,19 +10,18 @@ import sysconfig
 import pytest
 import yaml
 
-from support.cluster import CRDS, deployment, eventually, kubectl, operator_process
+from support.cluster import CRDS, api_server_alone, deployment, eventually, kubectl, operator_process
 from support.helm import ROOT
 from support.scaling import Tenant, conditions
 from support.specs import autoscaler
 from upswell.kube.client import KubeClient
 from upswell.kube.resources import AIBRIX_AUTOSCALERS, DEPLOYMENTS, NAMESPACES
-from upswell.sandbox.cluster import CONTROLLER_MANAGER, SCHEDULER, STAND_INS, Sandbox
 
 
 @pytest.fixture
 async def bare():
     async with (
-        Sandbox(nodes=0, without=[SCHEDULER, CONTROLLER_MANAGER, STAND_INS]) as cluster,
+        api_server_alone() as cluster,
         await KubeClient.connect(cluster.kubeconfig) as kube,
     ):
         yield cluster, kube

@@ -28,8 +28,9 @@ def replica(kubeconfig, tenant, shards=6):
     return operator_process(kubeconfig, *flags, "-n", tenant.namespace, "--lease-namespace", tenant.namespace)
 
 
-async def autoscale_all(tenant, endpoint, **spec):
+async def autoscale_all(tenant, endpoint, *, load, **spec):
     """The Deployments are paused, so that their counts cost no pods."""
+    endpoint.set(load)
     for name in NAMES:
         body = deployment(name, 1)
         body["spec"]["paused"] = True
@@ -80,8 +81,7 @@ async def shard_leases(tenant):
 
 @side_by_side
 async def test_a_newcomer_takes_only_its_part_and_the_windows_go_with_it(cluster, tenant, endpoint):
-    endpoint.set(40)
-    await autoscale_all(tenant, endpoint, observeWindowSeconds=600)
+    await autoscale_all(tenant, endpoint, load=40, observeWindowSeconds=600)
     async with contextlib.AsyncExitStack() as stack:
         first = await stack.enter_async_context(replica(cluster.kubeconfig, tenant))
         await all_reach(tenant, 4)
@@ -111,8 +111,7 @@ async def test_a_newcomer_takes_only_its_part_and_the_windows_go_with_it(cluster
 
 @side_by_side
 async def test_the_shards_of_a_crashed_leader_are_taken_and_shrink_nothing(cluster, tenant, endpoint):
-    endpoint.set(40)
-    await autoscale_all(tenant, endpoint, observeWindowSeconds=600)
+    await autoscale_all(tenant, endpoint, load=40, observeWindowSeconds=600)
     async with replica(cluster.kubeconfig, tenant) as first:
         await all_reach(tenant, 4)
         async with replica(cluster.kubeconfig, tenant) as second:
@@ -127,8 +126,7 @@ async def test_the_shards_of_a_crashed_leader_are_taken_and_shrink_nothing(clust
 
 @side_by_side
 async def test_a_frozen_replica_writes_nothing_when_it_resumes_and_joins_again(cluster, tenant, endpoint):
-    endpoint.set(20)
-    await autoscale_all(tenant, endpoint)
+    await autoscale_all(tenant, endpoint, load=20)
     async with (
         Relay(cluster).running() as relay,
         replica(cluster.kubeconfig, tenant) as other,
@@ -152,8 +150,7 @@ async def test_a_frozen_replica_writes_nothing_when_it_resumes_and_joins_again(c
 
 @side_by_side
 async def test_a_replica_with_another_number_of_shards_waits_for_the_last_of_the_others(cluster, tenant, endpoint):
-    endpoint.set(20)
-    await autoscale_all(tenant, endpoint)
+    await autoscale_all(tenant, endpoint, load=20)
     async with replica(cluster.kubeconfig, tenant) as first, replica(cluster.kubeconfig, tenant) as second:
         await until_shared(first, second)
         async with replica(cluster.kubeconfig, tenant, shards=4) as odd:
@@ -169,8 +166,7 @@ async def test_a_replica_with_another_number_of_shards_waits_for_the_last_of_the
 
 @side_by_side
 async def test_deleted_leases_are_made_again(cluster, tenant, endpoint):
-    endpoint.set(20)
-    await autoscale_all(tenant, endpoint)
+    await autoscale_all(tenant, endpoint, load=20)
     async with replica(cluster.kubeconfig, tenant) as first, replica(cluster.kubeconfig, tenant) as second:
         await until_shared(first, second)
         await tenant.kube.delete(LEASES.path(tenant.namespace))
@@ -183,8 +179,7 @@ async def test_deleted_leases_are_made_again(cluster, tenant, endpoint):
 
 @side_by_side
 async def test_an_outage_of_the_api_server_costs_no_replica_its_shards(cluster, tenant, endpoint):
-    endpoint.set(20)
-    await autoscale_all(tenant, endpoint)
+    await autoscale_all(tenant, endpoint, load=20)
     async with (
         Relay(cluster).running() as relay,
         replica(relay.kubeconfig, tenant) as first,

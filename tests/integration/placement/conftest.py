@@ -3,13 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from support.cluster import fresh_namespace
+from support.cluster import api_server_alone, fresh_namespace
 from support.placement.rig import Rig, create_account, create_priority_classes
 from support.relay import Relay
 from support.side_by_side import reorder
 from upswell.kube.client import KubeClient
 from upswell.kube.resources import NODES
-from upswell.sandbox.cluster import CONTROLLER_MANAGER, SCHEDULER, STAND_INS, Sandbox
 
 
 def pytest_collection_modifyitems(items):
@@ -20,7 +19,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="package")
 async def bare_api_server():
     async with (
-        Sandbox(nodes=0, without=[SCHEDULER, CONTROLLER_MANAGER, STAND_INS]) as sandbox,
+        api_server_alone() as sandbox,
         await KubeClient.connect(sandbox.kubeconfig) as kube,
     ):
         await create_priority_classes(kube)

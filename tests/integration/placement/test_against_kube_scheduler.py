@@ -4,7 +4,7 @@ import collections
 import os
 import random
 
-from support.cluster import SERVICE_ACCOUNTS, eventually
+from support.cluster import SERVICE_ACCOUNTS, api_server_alone, eventually
 from support.placement import objects as o
 from support.placement import pairs as generator
 from support.placement.api import RESOURCES, create_all, listed, scheduled_condition
@@ -13,7 +13,7 @@ from upswell.kube.client import KubeClient
 from upswell.kube.resources import PODS, Resource
 from upswell.placement.selection import select_node
 from upswell.placement.verdicts import Fit
-from upswell.sandbox.cluster import CONTROLLER_MANAGER, SCHEDULER, STAND_INS, Sandbox
+from upswell.sandbox.cluster import SCHEDULER
 
 RUNTIME_CLASSES = Resource("node.k8s.io/v1", "runtimeclasses")
 
@@ -49,7 +49,7 @@ async def its_verdicts(kube, pairs):
 async def test_we_accept_nothing_that_it_refuses_and_nearly_all_that_it_accepts():
     pairs = generator.generate(random.Random(int(os.environ.get("UPSWELL_SEED", "1"))), alone=20, mixed=200)
     async with (
-        Sandbox(nodes=0, without=[SCHEDULER, CONTROLLER_MANAGER, STAND_INS]) as sandbox,
+        api_server_alone() as sandbox,
         await KubeClient.connect(sandbox.kubeconfig) as kube,
     ):
         await populate(kube, pairs)

@@ -15,7 +15,7 @@ from upswell.sandbox.real_nodes.network import CONTROL_PLANE_ADDRESS
 from upswell.sandbox.real_nodes.node import Node
 from upswell.sandbox.real_nodes.requirements import find_program
 
-_NAMESPACE, _ACCOUNT = "kube-system", "upswell-activator"
+NAMESPACE, _ACCOUNT = "kube-system", "upswell-activator"
 _ACCOUNTS = Resource("v1", "serviceaccounts")
 _LINK = f"{CONTROL_PLANE_ADDRESS}:8443"
 _BEACON_PORT = "--beacon-port=8081"
@@ -37,8 +37,8 @@ class BareInstall:
         self_signed(self._folder, SERVER_NAME)
         try:
             await self.cluster.control_plane.install_crds()
-            await self.kube.create(_ACCOUNTS.path(_NAMESPACE), {"metadata": {"name": _ACCOUNT}})
-            await asyncio.gather(*map(self._start_activator, self.cluster.nodes))
+            await self.kube.create(_ACCOUNTS.path(NAMESPACE), {"metadata": {"name": _ACCOUNT}})
+            await asyncio.gather(*map(self._start_on_node, self.cluster.nodes))
             await self.start_operator()
         except BaseException:
             await self.__aexit__()
@@ -61,7 +61,7 @@ class BareInstall:
         command = python_module(
             *("upswell", "operator", f"--kubeconfig={self.cluster.kubeconfig}", "--no-leader-election"),
             *("--activation-namespace=*", f"--link-listen={_LINK}", f"--link-certificates={self._folder}"),
-            *(f"--activator-account={_NAMESPACE}/{_ACCOUNT}", _BEACON_PORT, "--propagation-delay=2s"),
+            *(f"--activator-account={NAMESPACE}/{_ACCOUNT}", _BEACON_PORT, "--propagation-delay=2s"),
             *self._operator_flags,
         )
         log = self._folder / f"operator-{len(self._operators)}.log"
@@ -75,17 +75,25 @@ class BareInstall:
     async def kill_operator(self) -> None:
         await self._operators[-1].stop()
 
-    async def _start_activator(self, node: Node) -> None:
-        """The activator runs outside its pod. The pod only gives it an identity, and the node's address."""
-        name, idle = f"activator-{node.name}", {"name": "identity", "image": BUSYBOX}
-        spec = {"nodeName": node.name, "hostNetwork": True, "serviceAccountName": _ACCOUNT, "containers": [idle]}
-        await self.kube.create(PODS.path(_NAMESPACE), {"metadata": {"name": name}, "spec": spec})
-        request = {"audiences": [AUDIENCE], "boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": name}}
-        issued = await self.kube.create(
-            _ACCOUNTS.path(_NAMESPACE, _ACCOUNT, "token"), {"spec": request | {"expirationSeconds": 86400}}
+    async def create_activator_pod(self, name: str, node: Node, *, host_network: bool) -> None:
+        """An activator runs outside its pod. The pod only gives it an identity and an address."""
+        spec = {"nodeName": node.name, "hostNetwork": host_network, "serviceAccountName": _ACCOUNT}
+        idle = {"name": "identity", "image": BUSYBOX}
+        await self.kube.create(
+            PODS.path(NAMESPACE), {"metadata": {"name": name}, "spec": spec | {"containers": [idle]}}
         )
-        (token := self._folder / f"{name}.token").write_text(issued["status"]["token"])
+
+    async def start_activator(self, pod: str, network_namespace: Path) -> Process:
+        request = {"audiences": [AUDIENCE], "boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": pod}}
+        issued = await self.kube.create(
+            _ACCOUNTS.path(NAMESPACE, _ACCOUNT, "token"), {"spec": request | {"expirationSeconds": 86400}}
+        )
+        (token := self._folder / f"{pod}.token").write_text(issued["status"]["token"])
         flags = f"--operator={_LINK}", f"--token-file={token}", f"--ca-file={self._folder}/tls.crt", _BEACON_PORT
-        on_node: list[str | Path] = [find_program("nsenter"), f"--net={node.network_namespace}", "--"]
-        command = [*on_node, *python_module("upswell", "activator", *flags)]
-        self.activators.append(await Process.start(name, command, log=self._folder / f"{name}.log"))
+        in_network: list[str | Path] = [find_program("nsenter"), f"--net={network_namespace}", "--"]
+        command = [*in_network, *python_module("upswell", "activator", *flags)]
+        return await Process.start(pod, command, log=self._folder / f"{pod}.log")
+
+    async def _start_on_node(self, node: Node) -> None:
+        await self.create_activator_pod(name := f"activator-{node.name}", node, host_network=True)
+        self.activators.append(await self.start_activator(name, node.network_namespace))
