@@ -40,6 +40,7 @@ class Usage:
     series: int
     activator_memory_mb: float
     activator_memory_blocks: int
+    """They grow slowly without a leak: Python caches up to 4,096 attribute names, and a freed port rests 10 minutes."""
     activator_files: int
     activator_series: int
 
@@ -61,7 +62,7 @@ SLACK = Usage(
     activator_series=0,
 )
 """Over a process that has done nothing yet. Caches fill, and the allocator keeps some of what a burst took."""
-WARM_SLACK = replace(SLACK, memory_mb=5, memory_blocks=2_000, activator_memory_mb=2, activator_memory_blocks=2_000)
+WARM_SLACK = replace(SLACK, memory_mb=5, memory_blocks=2_000, activator_memory_mb=2)
 """Over the same process after its first spell of faults. A small leak shows in blocks: megabytes follow bursts."""
 
 

@@ -34,7 +34,9 @@ async def keep_collecting() -> None:
     """For the operator, where the young generations are collected by the clock too."""
     # Decoding a burst of events makes many short-lived objects, and the default would collect far too often.
     gc.set_threshold(_YOUNG_OBJECTS, 10, _NEVER)
-    await asyncio.gather(keep_collecting_all(), _keep_collecting_young())
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(_keep_collecting_young())
+        await keep_collecting_all()
 
 
 async def _keep_collecting_young() -> None:
