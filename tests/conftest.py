@@ -16,11 +16,18 @@ os.environ.setdefault("GOGC", "400")
 
 TESTS = Path(__file__).parent
 NEED_NO_CLUSTER = "activator", "chart", "conformance", "unit"
-# Those on real nodes, the fault run, the image's, and those that start a cluster of another kind for themselves.
+# Those on real nodes, the image's, those that start a cluster of another kind for themselves, and those of faults,
+# which wait in real time while operators are killed, frozen, cut off or restarted.
 SLOW = (
     "chart/test_image.py",
     "e2e",
     "faults",
+    "integration/autoscaling/test_faults.py",
+    "integration/autoscaling/test_installations.py",
+    "integration/autoscaling/test_sharding.py",
+    "integration/autoscaling/test_start_up.py",
+    "integration/autoscaling/test_switching_off.py",
+    "integration/dialects/test_their_crd.py",
     "integration/placement/test_against_kube_scheduler.py",
     "integration/test_cluster_command.py",
     "integration/test_demo.py",

@@ -87,7 +87,7 @@ async def test_of_a_revision_set_only_the_revisions_that_its_services_lead_to_ar
     await route(tenant, "shop-next", "tagged")
 
     async def woken():
-        done = await sweep(cluster, "-n", namespace, "--timeout=30s", "--propagation-delay=0")
+        done = await sweep(cluster, "-n", namespace, "--timeout=1s", "--propagation-delay=0")
         return [entry.removeprefix(f"{namespace}/") for entry in json.loads(done.stdout)["woken"]]
 
     assert await woken() == ["busiest", "plain", "tagged"]
