@@ -22,7 +22,7 @@ from upswell.sandbox.real_nodes.bare_install import BareInstall
 from upswell.sandbox.real_nodes.cluster import RealCluster
 from upswell.sandbox.real_nodes.node import load_image
 from waking.sleeper import Tenant
-from waking.standby import BURSTABLE, GUARANTEED, HOOKS, Rester, script, server
+from waking.standby import BURSTABLE, GUARANTEED, HOOKS, StandbyWorkload, script, server
 
 BASELINE, OURS, BEACON = "baseline", "ours", "beacon"
 TOKENLESS_BASELINE, TOKENLESS_BEACON = "tokenless-baseline", "tokenless-beacon"
@@ -140,7 +140,7 @@ class Bench:
             body = server(
                 name, resources, hooks=start + script("suspend") + script("resume") + "echo hello > index.html"
             )
-            return await Rester(tenant, name).create(body, **options)
+            return await StandbyWorkload(tenant, name).create(body, **options)
 
         times = defaultdict(list)
         async with fresh_namespace(self.kube) as namespace:

@@ -50,7 +50,7 @@ def in_turn(seconds):
 
 
 @dataclass
-class PodLife:
+class PodTimes:
     """As a watch saw it, in Unix time."""
 
     model: str
@@ -140,7 +140,7 @@ class Contender:
 
     def _pod_changed(self, body):
         metadata, now = body["metadata"], time.time()
-        life = self._pods.setdefault(metadata["uid"], PodLife(metadata["labels"]["app"], now))
+        life = self._pods.setdefault(metadata["uid"], PodTimes(metadata["labels"]["app"], now))
         life.placed = life.placed or (now if body["spec"].get("nodeName") else None)
         life.stopping = life.stopping or (now if "deletionTimestamp" in metadata else None)
         if body["status"].get("phase") in ("Succeeded", "Failed"):

@@ -12,7 +12,7 @@ from upswell.kube.client import KubeClient
 from upswell.sandbox.real_nodes.bare_install import BareInstall
 from upswell.sandbox.real_nodes.cluster import RealCluster
 from waking.sleeper import Tenant
-from waking.standby import Rester, server
+from waking.standby import StandbyWorkload, server
 
 SMALL = {"requests": {"cpu": "50m"}}
 
@@ -37,7 +37,9 @@ async def measure(count, seconds, selector):
             return round(1000 * (sum(operator.cpu_times()[:2]) - before) / (time.monotonic() - began), 1)
 
         spec = {"metricsSources": [pod_source("hits_total", 100, path="/cgi-bin/metrics")]}
-        resters = (Rester(tenant, it).create(server(it, SMALL), selector, spec=spec, after="30m") for it in names)
+        resters = (
+            StandbyWorkload(tenant, it).create(server(it, SMALL), selector, spec=spec, after="30m") for it in names
+        )
         await asyncio.gather(*resters)
         return {
             "targets": count,

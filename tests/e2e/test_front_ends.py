@@ -218,17 +218,17 @@ async def test_a_client_keeps_its_pod_under_session_affinity_until_that_pod_is_b
     await sleeper(tenant, pausing("web", 600, replicas=0), {"sessionAffinity": "ClientIP"}, idleAfter="1h")
     await tenant.edit("web", minReplicas=2)
     await ready_pods(tenant.kube, tenant.namespace, "web", 2, timeout=90)
-    door = await tenant.door(tenant.rig.cluster.nodes[0].name)
+    activator = await tenant.via_activator(tenant.rig.cluster.nodes[0].name)
 
     async def pods_of_ten_requests():
-        return {(await tenant.work(**door))[0] for _ in range(10)}
+        return {(await tenant.work(**activator))[0] for _ in range(10)}
 
     (first,) = await pods_of_ten_requests()
     address = (await tenant.pods())[first]["status"]["podIP"]
     await tenant.kube.delete(PODS.path(tenant.namespace, first))
 
     async def has_moved():
-        return (await tenant.work(**door))[0] != first
+        return (await tenant.work(**activator))[0] != first
 
     await eventually(has_moved)
     (second,) = await pods_of_ten_requests()

@@ -17,7 +17,7 @@ _OF_THE_LEADER = {"pods/binding", "pods/status", "pods/eviction"}
 
 
 @dataclass(frozen=True)
-class Promise:
+class AllowedCounts:
     """What an autoscaler may write."""
 
     least: int
@@ -66,15 +66,15 @@ WARM_SLACK = replace(SLACK, memory_mb=5, memory_blocks=2_000, activator_memory_m
 """Over the same process after its first spell of faults. A small leak shows in blocks: megabytes follow bursts."""
 
 
-def counts(scalings, promises):
+def counts(scalings, allowed_counts):
     for call in scalings:
         name, count = call.body["metadata"]["name"], call.body["spec"].get("replicas", 0)
-        if (promise := promises.get(name)) is None:
+        if (allowed := allowed_counts.get(name)) is None:
             yield f"{name} was scaled, though nobody had asked for it"
-        elif not promise.least <= count <= promise.most:
-            yield f"{name} was scaled to {count}, outside {promise.least} to {promise.most}"
-        elif count < promise.needed:
-            yield f"{name} fell to {count}, though its load called for {promise.needed}"
+        elif not allowed.least <= count <= allowed.most:
+            yield f"{name} was scaled to {count}, outside {allowed.least} to {allowed.most}"
+        elif count < allowed.needed:
+            yield f"{name} fell to {count}, though its load called for {allowed.needed}"
 
 
 def writers(writes):

@@ -158,8 +158,8 @@ class Churn:
                     if not await self.goes_on_after(0.1):
                         break
                 await asyncio.sleep(dice.choice([0, 0.1, 0.3, 3]))
-                if is_marked and number < rounds - 1 and (doors := await self._doors(name)):
-                    self.standby_answers.update(await asyncio.gather(*(request(it, 60) for it in doors)))
+                if is_marked and number < rounds - 1 and (addresses := await self._activator_addresses(name)):
+                    self.standby_answers.update(await asyncio.gather(*(request(it, 60) for it in addresses)))
             await tenant.delete(name, AUTOSCALERS)
             await self._until_none(PODS, label, lambda pod: is_ready(pod) and not is_whole(pod))
             for pod in filter(is_ready, await tenant.listed(PODS, label)):
@@ -169,7 +169,7 @@ class Churn:
             if self.ending.is_set():
                 return
 
-    async def _doors(self, name):
+    async def _activator_addresses(self, name):
         """Follows our slice as a node's proxy would."""
         slices = await self._tenant.listed(ENDPOINT_SLICES, f"{SERVICE_NAME}={name},{MANAGED_BY}={US}")
         endpoints = (slices[0].get("endpoints") or ()) if slices else ()
@@ -182,19 +182,23 @@ class Churn:
     async def _wake(self, name, requests, patience):
         """Waits until it sleeps."""
         while await self.goes_on_after(0.5):
-            if (doors := await self._doors(name)) and not await self._tenant.listed(PODS, f"app={name}"):
-                await asyncio.gather(*(self._request(doors[it % len(doors)], patience) for it in range(requests)))
+            if (addresses := await self._activator_addresses(name)) and not await self._tenant.listed(
+                PODS, f"app={name}"
+            ):
+                await asyncio.gather(
+                    *(self._request(addresses[it % len(addresses)], patience) for it in range(requests))
+                )
                 return
 
-    async def _request(self, door, patience):
-        self.answers.update([await request(door, patience)])
+    async def _request(self, address, patience):
+        self.answers.update([await request(address, patience)])
 
 
-async def request(door, patience):
+async def request(address, patience):
     """Returns the reply's status, or why there was none."""
     options = {"json": {"max_tokens": 40}, "timeout": aiohttp.ClientTimeout(total=patience)}
     try:
-        async with aiohttp.request("POST", f"http://{door}/v1/completions", **options) as response:
+        async with aiohttp.request("POST", f"http://{address}/v1/completions", **options) as response:
             return str(response.status)
     except TimeoutError:
         return "client left"

@@ -22,7 +22,7 @@ from upswell.sandbox.cluster import API_SERVER, ETCD
 
 
 @dataclass(frozen=True)
-class Scene:
+class FaultContext:
     rig: Rig
     tenant: Tenant
     leader: Replica
@@ -33,40 +33,40 @@ class Scene:
     """How long the fault lasts, if it is one that lasts."""
 
 
-async def restart_api_server(scene):
-    await scene.rig.sandbox.stop(API_SERVER)
-    await asyncio.sleep(scene.seconds / 2)
-    await scene.rig.sandbox.start(API_SERVER)
+async def restart_api_server(context):
+    await context.rig.sandbox.stop(API_SERVER)
+    await asyncio.sleep(context.seconds / 2)
+    await context.rig.sandbox.start(API_SERVER)
     return lambda: True
 
 
-async def cut_watches(scene):
+async def cut_watches(context):
     cut = 0
     for _ in range(4):
-        await asyncio.sleep(scene.seconds / 4)
-        cut += sum(relay.cut_watches() for relay in scene.rig.relays)
+        await asyncio.sleep(context.seconds / 4)
+        cut += sum(relay.cut_watches() for relay in context.rig.relays)
     return lambda: cut
 
 
-async def stall_watches(scene):
+async def stall_watches(context):
     """The watches that are open by the end never speak again, as when a firewall has forgotten them."""
-    stalled, end = 0, time.monotonic() + scene.seconds
-    scene.tenant.stalls += 1
+    stalled, end = 0, time.monotonic() + context.seconds
+    context.tenant.stalls += 1
     while time.monotonic() < end:
-        stalled += sum(relay.stall_watches() for relay in scene.rig.relays)
+        stalled += sum(relay.stall_watches() for relay in context.rig.relays)
         await asyncio.sleep(0.25)
     return lambda: stalled
 
 
-async def compact_etcd(scene):
+async def compact_etcd(context):
     """While the watches are behind, so that they cannot pick up where they were."""
-    relays = scene.rig.relays
+    relays = context.rig.relays
     before = sum(relay.expired_watches for relay in relays)
     for relay in relays:
         relay.stall_watches()
-    await asyncio.sleep(scene.seconds / 2)
-    status = json.loads(await _etcdctl(scene.rig.sandbox, "endpoint", "status", "--write-out=json"))
-    await _etcdctl(scene.rig.sandbox, "compaction", "--physical", str(status[0]["Status"]["header"]["revision"]))
+    await asyncio.sleep(context.seconds / 2)
+    status = json.loads(await _etcdctl(context.rig.sandbox, "endpoint", "status", "--write-out=json"))
+    await _etcdctl(context.rig.sandbox, "compaction", "--physical", str(status[0]["Status"]["header"]["revision"]))
     for relay in relays:
         relay.cut_watches()
     return lambda: sum(relay.expired_watches for relay in relays) > before
@@ -86,88 +86,88 @@ async def _etcdctl(sandbox, *arguments):
     return output
 
 
-async def inject_429s(scene):
+async def inject_429s(context):
     async def throttle(_):
-        return failure(429, Retry_After=str(scene.dice.randint(1, 3)))
+        return failure(429, Retry_After=str(context.dice.randint(1, 3)))
 
-    return await _spoil_calls(scene, throttle)
+    return await _spoil_calls(context, throttle)
 
 
-async def inject_500s(scene):
+async def inject_500s(context):
     async def fail(forward):
-        if forward and scene.dice.random() < 0.5:
+        if forward and context.dice.random() < 0.5:
             await forward()  # It takes effect, and the caller cannot know.
         return failure(500)
 
-    return await _spoil_calls(scene, fail)
+    return await _spoil_calls(context, fail)
 
 
-async def _spoil_calls(scene, answer):
-    share, end, spoiled = scene.dice.choice([0.3, 0.6, 1]), time.monotonic() + scene.seconds, []
+async def _spoil_calls(context, answer):
+    share, end, spoiled = context.dice.choice([0.3, 0.6, 1]), time.monotonic() + context.seconds, []
 
     def in_front_of(earlier):
         async def intercept(request, forward):
-            if time.monotonic() < end and scene.dice.random() < share:
+            if time.monotonic() < end and context.dice.random() < share:
                 spoiled.append(request.path)
                 return await answer(None if request.method == "GET" else forward)
             return await earlier(request, forward) if earlier else None
 
         return intercept
 
-    for relay in scene.rig.relays:
+    for relay in context.rig.relays:
         relay.intercept = in_front_of(relay.intercept)
-    await asyncio.sleep(scene.seconds)
+    await asyncio.sleep(context.seconds)
     return lambda: spoiled
 
 
-async def kill_leader(scene):
-    await asyncio.sleep(scene.dice.uniform(0, scene.seconds / 4))
-    await scene.leader.kill()
+async def kill_leader(context):
+    await asyncio.sleep(context.dice.uniform(0, context.seconds / 4))
+    await context.leader.kill()
     return lambda: True
 
 
-async def kill_replica(scene):
-    return await _end_one(scene, Replica.kill)
+async def kill_replica(context):
+    return await _end_one(context, Replica.kill)
 
 
-async def stop_replica(scene):
+async def stop_replica(context):
     """It hands its shards over, as in a rolling upgrade. One time in three it is the leader."""
-    return await _end_one(scene, Replica.leave)
+    return await _end_one(context, Replica.leave)
 
 
-async def _end_one(scene, end):
-    victim = next((it for it in scene.others if it is not scene.rig.veteran), None)
+async def _end_one(context, end):
+    victim = next((it for it in context.others if it is not context.rig.veteran), None)
     if victim:
-        scene.others.remove(victim)
-        await asyncio.sleep(scene.dice.uniform(0, scene.seconds / 4))
+        context.others.remove(victim)
+        await asyncio.sleep(context.dice.uniform(0, context.seconds / 4))
         await end(victim)
     return lambda: victim
 
 
-async def add_replica(scene):
+async def add_replica(context):
     """The round ends once it has its share, or after a while if another fault keeps it from that."""
-    newcomer = await scene.rig.join()
+    newcomer = await context.rig.join()
     with contextlib.suppress(AssertionError):
         await eventually(newcomer.shards, 10, interval=0.5)
     return lambda: True
 
 
-async def freeze_replica(scene):
-    await _freeze(scene.others.pop(), asyncio.sleep(scene.seconds))
+async def freeze_replica(context):
+    await _freeze(context.others.pop(), asyncio.sleep(context.seconds))
     return lambda: True
 
 
-async def freeze_leader(scene):
+async def freeze_leader(context):
     """It wakes within its term, after it, or under a new leader."""
-    await _freeze(scene.leader, asyncio.sleep(scene.seconds))
+    await _freeze(context.leader, asyncio.sleep(context.seconds))
     return lambda: True
 
 
-async def freeze_leader_until_replaced(scene):
+async def freeze_leader_until_replaced(context):
     async def another_leads():
-        return any([await it.leads() for it in scene.rig.living if it is not scene.leader and not it.is_frozen])
+        return any([await it.leads() for it in context.rig.living if it is not context.leader and not it.is_frozen])
 
-    await _freeze(scene.leader, eventually(another_leads, PATIENCE, interval=0.5))
+    await _freeze(context.leader, eventually(another_leads, PATIENCE, interval=0.5))
     return lambda: True
 
 
@@ -181,35 +181,35 @@ async def _freeze(replica, wait):
         replica.is_frozen = False
 
 
-async def hang_metrics(scene):
+async def hang_metrics(context):
     """All the pods of one steady workload, some of the other's, and the external endpoint."""
-    tenant, hung = scene.tenant, []
-    counts = STEADY_PODS, scene.dice.randrange(1, STEADY_PODS)
-    for name, count in zip(scene.dice.sample(list(STEADY_STRATEGIES), 2), counts, strict=True):
+    tenant, hung = context.tenant, []
+    counts = STEADY_PODS, context.dice.randrange(1, STEADY_PODS)
+    for name, count in zip(context.dice.sample(list(STEADY_STRATEGIES), 2), counts, strict=True):
         hung += (await tenant.listed(PODS, f"app={name}"))[:count]
     tenant.endpoint_answers.clear()
     for pod in hung:
         await tenant.annotate(pod, {"metrics-hang": "true"})
-    await asyncio.sleep(scene.seconds + 5)  # Longer than the window, always.
+    await asyncio.sleep(context.seconds + 5)  # Longer than the window, always.
     for pod in hung:
         await tenant.annotate(pod, {"metrics-hang": None})
     tenant.endpoint_answers.set()
     return lambda: hung
 
 
-async def step_clock(scene):
+async def step_clock(context):
     """Two replicas' clocks jump in opposite directions, then swap, and then are put right."""
-    began, replicas = time.time(), scene.rig.living
-    step = scene.dice.choice([90, 3600, 30 * 86400])
+    began, replicas = time.time(), context.rig.living
+    step = context.dice.choice([90, 3600, 30 * 86400])
     for offsets in (step, -step), (-step, step):
         for replica, offset in zip(replicas, offsets, strict=False):
             replica.set_clock(offset)
-        await asyncio.sleep(3 + scene.seconds / 4)
+        await asyncio.sleep(3 + context.seconds / 4)
     for replica in replicas:
         replica.set_clock(0)
 
     def shows_in_the_lease():
-        renewals = (it for it in scene.rig.audit.writes(began) if it.resource == "leases" and it.body)
+        renewals = (it for it in context.rig.audit.writes(began) if it.resource == "leases" and it.body)
         errors = (datetime.fromisoformat(it.body["spec"]["renewTime"]).timestamp() - it.time for it in renewals)
         return any(abs(error) > 60 for error in errors)
 

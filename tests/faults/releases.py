@@ -8,7 +8,7 @@ from collections import Counter
 
 import aiohttp
 
-from faults.checks import Promise
+from faults.checks import AllowedCounts
 from faults.release_checks import FAILS_REQUESTS, NEED, NEVER_READY, split_of
 from faults.tenant import workload
 from support.cluster import sandbox_annotations
@@ -127,7 +127,7 @@ class Releases:
 
     def _allow_a_revision(self, name):
         self._edits[name] += 1
-        self._tenant.promises[f"{name}-{self._edits[name]}"] = Promise(0, NEED)
+        self._tenant.allowed_counts[f"{name}-{self._edits[name]}"] = AllowedCounts(0, NEED)
 
     async def _status(self, name):
         """Waits for one that describes the present spec."""
@@ -143,12 +143,14 @@ class Releases:
 
     async def _load(self, name):
         """At a constant rate, to the endpoints that our slice last showed, as a node's proxy would."""
-        doors, loop = [], asyncio.get_running_loop()
+        addresses, loop = [], asyncio.get_running_loop()
 
         async def follow_the_slice():
             while True:
                 for body in await self._tenant.listed(ENDPOINT_SLICES, f"{SERVICE_NAME}={name},{MANAGED_BY}={US}"):
-                    doors[:] = (f"{it['addresses'][0]}:{body['ports'][0]['port']}" for it in body["endpoints"] or ())
+                    addresses[:] = (
+                        f"{it['addresses'][0]}:{body['ports'][0]['port']}" for it in body["endpoints"] or ()
+                    )
                 await asyncio.sleep(1)
 
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
@@ -157,11 +159,11 @@ class Releases:
             began = loop.time()
             for number in itertools.count():
                 await asyncio.sleep(began + number / _RATE - loop.time())
-                if doors:
+                if addresses:
                     is_page = bool(number % (_PAGES_PER_COMPLETION + 1))
-                    group.create_task(self._request(session, doors[number % len(doors)], is_page))
+                    group.create_task(self._request(session, addresses[number % len(addresses)], is_page))
 
-    async def _request(self, session, door, is_page):
+    async def _request(self, session, address, is_page):
         if is_page:  # Asking for JSON makes it a user's request, where a scrape would not count.
             method, path, seconds, options = (
                 "GET",
@@ -173,7 +175,7 @@ class Releases:
             method, path, seconds, options = "POST", "v1/completions", 20, {"json": {"max_tokens": _TOKENS}}
         timeout = aiohttp.ClientTimeout(total=seconds)
         try:
-            async with session.request(method, f"http://{door}/{path}", timeout=timeout, **options) as response:
+            async with session.request(method, f"http://{address}/{path}", timeout=timeout, **options) as response:
                 await response.read()
                 outcome = str(response.status)
         except TimeoutError:

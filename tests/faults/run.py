@@ -106,13 +106,13 @@ class _Run:
         spared = leader if any(kind in OF_THE_LEADER for kind in faults) else None
         others = [it for it in rig.living if it is not spared]
         random.Random(f"{self._seed} {number}").shuffle(others)
-        scenes = {
-            kind: kinds.Scene(
+        contexts = {
+            kind: kinds.FaultContext(
                 rig, self._tenant, leader, others, random.Random(f"{self._seed} {number} {kind.__name__}"), span
             )
             for kind, span in faults.items()
         }
-        proofs = await asyncio.gather(*(kind(scene) for kind, scene in scenes.items()))
+        proofs = await asyncio.gather(*(kind(context) for kind, context in contexts.items()))
         for relay in rig.relays:
             relay.intercept = None
         await asyncio.gather(self._probe(f"{names} (round {number + 1})"), rig.resize())
@@ -183,7 +183,9 @@ class _Run:
         rig = self._rig
         names = {replica.credential: replica.name for replica in rig.replicas}
         writes = [dataclasses.replace(call, credential=names[call.credential]) for call in rig.audit.writes(0)]
-        self._note(checks.counts([*rig.audit.scalings(NAMESPACE), *rig.audit.scalings(POOLED)], self._tenant.promises))
+        self._note(
+            checks.counts([*rig.audit.scalings(NAMESPACE), *rig.audit.scalings(POOLED)], self._tenant.allowed_counts)
+        )
         self._note(checks.writers(writes))
         for process in {*rig.processes, *(replica.process for replica in rig.replicas)}:
             self._note(checks.mishaps(process.name, process.log_text()))

@@ -138,8 +138,10 @@ class Sharing:
 
     async def _call(self, patience):
         slices = await self._tenant.listed(ENDPOINT_SLICES, f"{SERVICE_NAME}={SLEEPER},{MANAGED_BY}={US}")
-        doors = [f"{it['addresses'][0]}:{of['ports'][0]['port']}" for of in slices for it in of.get("endpoints") or ()]
-        answer = await request(self._dice.choice(doors), patience) if doors else "no endpoint"
+        addresses = [
+            f"{it['addresses'][0]}:{of['ports'][0]['port']}" for of in slices for it in of.get("endpoints") or ()
+        ]
+        answer = await request(self._dice.choice(addresses), patience) if addresses else "no endpoint"
         self._answers[answer] += 1
         return answer
 

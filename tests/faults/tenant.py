@@ -6,7 +6,7 @@ import copy
 
 from aiohttp import web
 
-from faults.checks import GPU, Promise
+from faults.checks import GPU, AllowedCounts
 from support.cluster import deployment, sandbox_annotations
 from support.specs import autoscaler, external_source
 from upswell.kube.client import ApiError, KubeError
@@ -40,7 +40,7 @@ def bare_pod(body):
 
 class Tenant:
     def __init__(self, kube):
-        self.promises = {}
+        self.allowed_counts = {}
         self.totals = {}
         """The load that the external endpoint reports, by name."""
         self.stalls = 0
@@ -50,7 +50,7 @@ class Tenant:
         self._kube, self._namespace = kube, NAMESPACE
 
     def within(self, namespace):
-        """The same user, with the same promises and endpoint."""
+        """The same user, with the same allowed_counts and endpoint."""
         other = copy.copy(self)
         other._namespace = namespace
         return other
@@ -75,7 +75,7 @@ class Tenant:
         return external_source(self._endpoint, path=f"/{name}")
 
     async def autoscale(self, name, source, least, most, needed=0, **spec):
-        self.promises[name] = Promise(least, most, needed)
+        self.allowed_counts[name] = AllowedCounts(least, most, needed)
         spec = {"minReplicas": least, "maxReplicas": most, "observeWindowSeconds": WINDOW_SECONDS, **spec}
         await self.create(AUTOSCALERS, autoscaler(source, name=name, **spec))
 

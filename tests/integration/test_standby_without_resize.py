@@ -7,7 +7,7 @@ from upswell.sandbox.real_nodes.bare_install import BareInstall
 from upswell.sandbox.real_nodes.cluster import RealCluster
 from upswell.sandbox.real_nodes.requirements import require_real_nodes
 from waking.sleeper import own_tenant
-from waking.standby import HOOKS, Rester, asked_for, mark
+from waking.standby import HOOKS, StandbyWorkload, asked_for, mark
 
 
 async def test_hooks_still_work_the_size_stays_and_status_says_so():
@@ -18,7 +18,7 @@ async def test_hooks_still_work_the_size_stays_and_status_says_so():
         BareInstall(cluster, kube) as rig,
         own_tenant(rig) as tenant,
     ):
-        web = await Rester(tenant).create(**HOOKS)
+        web = await StandbyWorkload(tenant).create(**HOOKS)
 
         assert (await web.rests())["message"].startswith("it is suspended;")
         assert "cannot resize" in (await tenant.condition("AbleToStandBy", "ResizeUnsupported", "web"))["message"]

@@ -7,10 +7,10 @@ import pytest
 
 from e2e.audit import Call
 from faults import checks, kinds, plans
-from faults.checks import GPU, Promise, Usage
+from faults.checks import GPU, AllowedCounts, Usage
 from upswell.cache.slices import MANAGED_BY, US
 
-PROMISES = {"moving": Promise(2, 5), "steady": Promise(1, 8, needed=4), "sleeper": Promise(0, 2)}
+PROMISES = {"moving": AllowedCounts(2, 5), "steady": AllowedCounts(1, 8, needed=4), "sleeper": AllowedCounts(0, 2)}
 BASELINE = Usage(**{field.name: 100 for field in fields(Usage)})
 
 

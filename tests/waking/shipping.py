@@ -27,7 +27,7 @@ def template(version, *, broken=False, port=8000, **options):
     return {"spec": spec}
 
 
-class Shipper:
+class RolloutDriver:
     def __init__(self, tenant, name="web"):
         self.tenant, self.kube, self.name = tenant, tenant.kube, name
         self.path = REVISION_SETS.path(tenant.namespace, name)

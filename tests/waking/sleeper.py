@@ -15,7 +15,7 @@ from upswell.sandbox.real_nodes.images import BUSYBOX
 
 _STARTING = asyncio.Lock()
 GATE = "nc -l -p 8002 -e true"
-"""Holds a pod or a request back until the test knocks, where a sleep could end too soon."""
+"""Holds a pod or a request back until the test connects to it, where a sleep could end too soon."""
 LOADING = {"name": "load", "image": BUSYBOX, "command": GATE.split()}
 """An init container that keeps the pod Pending."""
 
@@ -86,7 +86,7 @@ class Tenant(scaling.Tenant):
         await self.state("Asleep", name)
         await self.pods_are(lambda pods: not pods, name)
         for node in self.rig.cluster.nodes:
-            await self.door(node.name, name)
+            await self.via_activator(node.name, name)
         await eventually(lambda: self.answers("/health", name))
 
     async def state(self, state, name="web", timeout=60):
@@ -128,14 +128,14 @@ class Tenant(scaling.Tenant):
 
         await eventually(is_served)
 
-    async def knock(self, name="web"):
+    async def open_gate(self, name="web"):
         """Opens the gate in every pod that waits at it now."""
         addresses = filter(None, (pod["status"].get("podIP") for pod in (await self.pods(name)).values()))
         await asyncio.gather(*(self.answers("/", address=address, port=8002) for address in addresses))
 
-    async def knock_until(self, request, name="web"):
+    async def open_gate_until(self, request, name="web"):
         async def is_done():
-            await self.knock(name)
+            await self.open_gate(name)
             return request.done()
 
         await eventually(is_done, 60)
@@ -172,7 +172,7 @@ class Tenant(scaling.Tenant):
         labels = {"labelSelector": f"{MANAGED_BY}={US},{SERVICE_NAME}={name}"}
         return next(iter((await self.kube.get(ENDPOINT_SLICES.path(self.namespace), labels))["items"]), None)
 
-    async def door(self, node, name="web"):
+    async def via_activator(self, node, name="web"):
         """The address and port of the activator on this node, as arguments for `get`."""
 
         async def is_listed():

@@ -69,7 +69,7 @@ def restarts(pod):
     return sum(it["restartCount"] for it in pod["status"]["containerStatuses"])
 
 
-class Rester:
+class StandbyWorkload:
     """One workload with standby."""
 
     def __init__(self, tenant, name="web"):

@@ -70,7 +70,7 @@ async def test_a_pod_whose_beacon_fails_after_the_hand_over_is_replaced(tenant):
     await tenant.pods_are(lambda pods: [(name, owner(pod)) for name, pod in pods.items()] == [(first, "ReplicaSet")])
 
     async def is_replaced():
-        await tenant.knock()
+        await tenant.open_gate()
         return [(containers(pod), is_ready(pod)) for pod in (await tenant.pods()).values()] == [(["server"], True)]
 
     await eventually(is_replaced, 60)

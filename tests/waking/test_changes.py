@@ -173,7 +173,7 @@ async def test_a_stateful_sets_last_pod_finishes_its_request(tenant):
     await tenant.at_work(2)
     await tenant.edit("web", minReplicas=1)
     await tenant.holds("Draining", "web")
-    assert sorted(name for name, _ in await tenant.knock_until(requests)) == ["web-5", "web-6"]
+    assert sorted(name for name, _ in await tenant.open_gate_until(requests)) == ["web-5", "web-6"]
     await tenant.reaches(1, "web", STATEFUL_SETS)
 
 

@@ -28,7 +28,7 @@ async def without(rig, *components):
 async def test_the_first_pod_starts_where_the_request_waits_and_is_handed_over(tenant, rig):
     await tenant.sleeper()
     node = rig.cluster.nodes[1].name
-    name, _ = await tenant.work(**await tenant.door(node))
+    name, _ = await tenant.work(**await tenant.via_activator(node))
 
     assert (await tenant.settled())[name]["spec"]["nodeName"] == node
     wake = await tenant.last_wake()
@@ -46,9 +46,9 @@ async def test_the_first_pod_starts_where_the_request_waits_and_is_handed_over(t
 
 async def test_many_first_requests_on_all_nodes_make_one_pod_with_no_controller_or_scheduler_running(tenant, rig):
     await tenant.sleeper(sources=[activator_source(target=1000)], maxConcurrency=4)
-    doors = [await tenant.door(node.name) for node in rig.cluster.nodes]
+    activators = [await tenant.via_activator(node.name) for node in rig.cluster.nodes]
     async with without(rig, CONTROLLER_MANAGER, SCHEDULER):
-        served = await asyncio.gather(*(tenant.work(**door) for door in doors * 25))
+        served = await asyncio.gather(*(tenant.work(**activator) for activator in activators * 25))
         ((name, pod),) = (await tenant.pods()).items()
         assert ({it for it, _ in served}, owner(pod)) == ({name}, "PodAutoscaler")
         assert pod["metadata"]["annotations"]["controller.kubernetes.io/pod-deletion-cost"] == "2147483647"
@@ -66,11 +66,11 @@ async def test_further_replicas_do_not_wait_for_the_first_pod(tenant):
     await tenant.pods_are(lambda pods: sorted(map(owner, pods.values())) == ["PodAutoscaler", *["ReplicaSet"] * 2])
 
     async def is_counted_in():
-        await tenant.knock()
+        await tenant.open_gate()
         return await tenant.replicas("web") == 3
 
     await eventually(is_counted_in)
-    await tenant.knock_until(requests)
+    await tenant.open_gate_until(requests)
     await tenant.settled(3)
     # The first pod is the step from 0 to 1, whenever the Deployment comes to count it.
     first, *others = (await tenant.status("web"))["scalingHistory"]
@@ -93,7 +93,7 @@ async def test_a_rejected_first_pod_is_deleted_and_the_scheduler_places_the_next
     failure = {"status": {"phase": "Failed", "reason": "OutOfcpu"}}
     await tenant.kube.patch(PODS.path(tenant.namespace, rejected, "status"), failure)
     await tenant.pods_are(lambda pods: rejected not in pods)
-    name, _ = await tenant.knock_until(request)
+    name, _ = await tenant.open_gate_until(request)
     assert list(await tenant.settled()) == [name] != [rejected]
     assert "OutOfcpu" in (await tenant.last_wake())["reason"]
 
@@ -107,7 +107,7 @@ async def test_the_reply_comes_when_the_pod_listens_however_long_the_services_ro
     request = asyncio.create_task(tenant.work())
     (name,) = await tenant.settled()
     assert not request.done()
-    assert (await tenant.knock_until(request))[0] == name
+    assert (await tenant.open_gate_until(request))[0] == name
     assert not is_ready((await tenant.pods())[name])
 
 
@@ -122,7 +122,7 @@ async def test_a_full_node_is_passed_over(tenant, rig):
         {"metadata": {"name": "holder"}, "spec": {"nodeName": full, "containers": [holder]}},
     )
     await kubectl(rig.cluster, "wait", "-n", tenant.namespace, "--for=condition=PodScheduled", "pod/holder", check=True)
-    await tenant.work(**await tenant.door(full))
+    await tenant.work(**await tenant.via_activator(full))
     wake = await tenant.last_wake()
     assert (wake["placement"], wake["node"]) == ("Local", other)
 
@@ -139,7 +139,7 @@ async def test_an_operator_killed_at_any_step_leaves_no_stray_or_doubled_pod(ten
     await rig.start_operator()
 
     for name, request in requests.items():
-        assert await tenant.knock_until(request, name)
+        assert await tenant.open_gate_until(request, name)
         assert len(await tenant.settled(name=name)) == 1
         assert await tenant.work(name=name)
 
@@ -185,7 +185,7 @@ async def test_a_cordoned_or_tainted_node_is_passed_over(tenant, rig):
         await kubectl(rig.cluster, *bar, check=True)
         try:
             await tenant.sleeper(name)
-            pod, _ = await tenant.work(**await tenant.door(waiting, name))
+            pod, _ = await tenant.work(**await tenant.via_activator(waiting, name))
             assert (await tenant.settled(name=name))[pod]["spec"]["nodeName"] == other
         finally:
             await kubectl(rig.cluster, *lift, check=True)
@@ -269,5 +269,5 @@ async def test_start_up_goes_on_after_the_client_has_left(tenant):
     await asyncio.sleep(3)  # Several idle periods, in which nothing must happen.
     await tenant.edit("web", activation={"idleAfter": "1h", "holdTimeout": "1m"})
     await tenant.until(lambda status: status["observedGeneration"] == 2, "web")
-    await tenant.knock_until(asyncio.create_task(ready_pods(tenant.kube, tenant.namespace, "web", 1)))
+    await tenant.open_gate_until(asyncio.create_task(ready_pods(tenant.kube, tenant.namespace, "web", 1)))
     assert (await tenant.work())[0] == name

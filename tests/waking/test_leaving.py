@@ -17,7 +17,7 @@ from upswell.link.messages import SERVER_NAME
 from upswell.sandbox.credentials import self_signed
 from upswell.sandbox.processes import free_port
 from waking.sleeper import own_tenant, workload
-from waking.standby import HOOKS, Rester
+from waking.standby import HOOKS, StandbyWorkload
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +91,7 @@ async def test_a_sleeper_gets_a_replica_where_activation_is_off(tenant, rig, tmp
 
 @side_by_side
 async def test_the_sweep_wakes_everything_and_leaves_every_service_a_route(outage, tenant, rig):
-    resting = Rester(tenant, "resting")
+    resting = StandbyWorkload(tenant, "resting")
     await asyncio.gather(tenant.sleeper("direct", selector=True), tenant.sleeper("proxied"), resting.create(**HOOKS))
     await resting.rests(server="10m")
     async with outage():
@@ -117,7 +117,8 @@ async def test_the_sweep_wakes_everything_and_leaves_every_service_a_route(outag
 @side_by_side
 async def test_a_leader_that_is_killed_during_standby_changes_nothing(outage, tenant):
     hooked, direct = await asyncio.gather(
-        Rester(tenant, "hooked").create(after="3s", **HOOKS), Rester(tenant, "direct").create(selector=True, after="3s")
+        StandbyWorkload(tenant, "hooked").create(after="3s", **HOOKS),
+        StandbyWorkload(tenant, "direct").create(selector=True, after="3s"),
     )
     await asyncio.gather(hooked.rests(server="10m"), direct.rests(server="10m"))
 
@@ -128,7 +129,7 @@ async def test_a_leader_that_is_killed_during_standby_changes_nothing(outage, te
     async with outage():
         pass
     # A target that is made now cannot get there before the new leader has looked at the others for that long.
-    witness = await Rester(tenant, "witness").create(after=f"{UNSEEN_SECONDS + 1:g}s")
+    witness = await StandbyWorkload(tenant, "witness").create(after=f"{UNSEEN_SECONDS + 1:g}s")
     await witness.rests()
 
     assert await facts() == before
@@ -139,7 +140,9 @@ async def test_a_leader_that_is_killed_during_standby_changes_nothing(outage, te
 
 @side_by_side
 async def test_a_pod_on_standby_is_restored_whatever_becomes_of_its_autoscaler(outage, tenant):
-    resters = await asyncio.gather(*(Rester(tenant, it).create(**HOOKS) for it in ("edited", "deleted", "forgotten")))
+    resters = await asyncio.gather(
+        *(StandbyWorkload(tenant, it).create(**HOOKS) for it in ("edited", "deleted", "forgotten"))
+    )
     await asyncio.gather(*(it.rests(server="10m") for it in resters))
     await tenant.edit("edited", activation={"standby": None})
     async with outage():

@@ -11,7 +11,7 @@ from support.specs import activator_source
 from upswell.api.autoscaler import API_VERSION
 from upswell.kube.errors import ignoring
 from upswell.kube.resources import CAPACITY_POOLS, DEPLOYMENTS, NODES, PODS, PRIORITY_CLASSES
-from waking.shipping import Shipper, template
+from waking.shipping import RolloutDriver, template
 from waking.sleeper import IN_FLIGHT, own_tenant, workload
 
 
@@ -103,7 +103,7 @@ async def test_three_models_share_two_gpus_through_a_change_of_leader_and_lose_n
         await asyncio.gather(pool.model("a"), pool.model("b"), pool.model("c", other))
         for caller, name in (tenant, "a"), (tenant, "b"), (other, "c"), (tenant, "a"):
             assert (await caller.work(name=name))[1] == name
-        async with Shipper(tenant, "a").load(clients=6, seconds=0.5) as results:
+        async with RolloutDriver(tenant, "a").load(clients=6, seconds=0.5) as results:
             await pool.has_pods(a=2)
             await tenant.rig.kill_operator()
             await tenant.rig.start_operator()
@@ -124,7 +124,7 @@ async def test_three_models_share_two_gpus_through_a_change_of_leader_and_lose_n
 async def test_two_busy_models_take_turns_at_one_gpu(tenant):
     async with gpu_pool(tenant, 1, minHold="3s") as pool:
         await asyncio.gather(pool.model("a"), pool.model("b"))
-        async with Shipper(tenant, "a").load(clients=2) as a, Shipper(tenant, "b").load(clients=2) as b:
+        async with RolloutDriver(tenant, "a").load(clients=2) as a, RolloutDriver(tenant, "b").load(clients=2) as b:
             status = await pool.until(lambda status: len(status["recentYields"]) >= 3, 90)
         assert (a.keys(), b.keys()) == ({"a"}, {"b"})
         assert {it["cause"] for it in status["recentYields"]} == {"Turn"}
@@ -141,7 +141,7 @@ async def test_a_large_pod_gets_a_whole_node_and_a_pod_outside_the_pool_stays(te
         await asyncio.gather(pool.model("small"), pool.model("large", gpus=2))
         await pool.until(lambda status: status["capacity"] == 3)
         theirs = list(await tenant.pods("outsider"))
-        async with Shipper(tenant, "small").load(clients=8, seconds=0.5) as results:
+        async with RolloutDriver(tenant, "small").load(clients=8, seconds=0.5) as results:
             await pool.has_pods(small=3)
             await tenant.work(name="large")
             places = [
@@ -154,12 +154,12 @@ async def test_a_large_pod_gets_a_whole_node_and_a_pod_outside_the_pool_stays(te
 @side_by_side
 @lengthy
 async def test_a_revision_is_shipped_in_a_full_pool(tenant):
-    web = Shipper(tenant)
+    web = RolloutDriver(tenant)
     async with gpu_pool(tenant, 2) as pool:
         await pool.model("other")
         await web.create(template=template("v1", container=pool.asking()), swapAfter="2s")
         await web.serves({"web-1": 100})
-        async with web.load(clients=2) as results, Shipper(tenant, "other").load(clients=1) as others:
+        async with web.load(clients=2) as results, RolloutDriver(tenant, "other").load(clients=1) as others:
             await pool.has_pods(**{"web-1": 1, "other": 1})
             theirs = list(await tenant.pods("other"))
             await web.edit(template=template("v2", container=pool.asking()))
@@ -215,9 +215,9 @@ async def test_a_higher_priority_takes_both_gpus_from_a_busy_model_whose_request
     await tenant.kube.create(PRIORITY_CLASSES.path(), {"metadata": {"name": tenant.namespace}, "value": 10})
     async with gpu_pool(tenant, 2) as pool:
         await asyncio.gather(pool.model("low"), pool.model("high", priorityClassName=tenant.namespace))
-        async with Shipper(tenant, "low").load(clients=1) as low:
+        async with RolloutDriver(tenant, "low").load(clients=1) as low:
             await pool.has_pods(low=1)
-            async with Shipper(tenant, "high").load(clients=6, seconds=0.5) as high:
+            async with RolloutDriver(tenant, "high").load(clients=6, seconds=0.5) as high:
                 status = await pool.has_pods(high=2)
         assert (low.keys(), high.keys()) == ({"low"}, {"high"})
         assert [it["cause"] for it in status["recentYields"]] == ["Priority"]
@@ -228,7 +228,7 @@ async def test_a_higher_priority_takes_both_gpus_from_a_busy_model_whose_request
 async def test_a_limit_above_the_nodes_leaves_a_pod_pending_and_a_lower_one_takes_a_pod(tenant):
     async with gpu_pool(tenant, 1, limit=2) as pool:
         await asyncio.gather(pool.model("a"), tenant.sleeper("plain"))
-        async with Shipper(tenant, "a").load(clients=8, seconds=0.5) as results:
+        async with RolloutDriver(tenant, "a").load(clients=8, seconds=0.5) as results:
             await tenant.until(lambda status: status["capacityPool"]["wanted"] > 2, "a")
             await tenant.pods_are(lambda pods: sorted("nodeName" in it["spec"] for it in pods.values()) == [0, 1], "a")
             await tenant.work(name="plain")

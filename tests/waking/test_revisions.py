@@ -9,7 +9,7 @@ from support.scaling import conditions
 from support.side_by_side import lengthy, side_by_side
 from support.specs import activator_source, pod_source
 from upswell.kube.resources import AUTOSCALERS, DEPLOYMENTS, NETWORK_POLICIES, SERVICES
-from waking.shipping import Shipper, template, traffic
+from waking.shipping import RolloutDriver, template, traffic
 from waking.sleeper import workload
 from waking.test_scarce_gpus import gpus
 
@@ -41,7 +41,7 @@ async def names(tenant, resource):
 
 
 async def test_under_load_only_the_first_step_of_a_revision_that_answers_500_loses_requests(tenant):
-    web = Shipper(tenant)
+    web = RolloutDriver(tenant)
     await web.create(template=template("v1"), autoscaling=per_pod(3.5) | {"maxReplicas": 3})
     await web.serves({"web-1": 100})
     async with web.load(clients=10, seconds=0.3) as results:
@@ -88,7 +88,7 @@ async def test_under_load_only_the_first_step_of_a_revision_that_answers_500_los
 @side_by_side
 @lengthy
 async def test_revisions_swap_on_one_gpu_and_a_bad_one_gives_it_back_with_no_request_lost(tenant):
-    web = Shipper(tenant)
+    web = RolloutDriver(tenant)
     async with gpus(tenant, 1) as (_, settings):
         gpu = {"container": settings["container"]}
         await web.create(template=template("v1", **gpu), swapAfter="2s")
@@ -107,7 +107,7 @@ async def test_revisions_swap_on_one_gpu_and_a_bad_one_gives_it_back_with_no_req
 @side_by_side
 @lengthy
 async def test_one_object_sleeps_wakes_keeps_its_history_short_and_takes_only_its_own_with_it(tenant):
-    web, quick = Shipper(tenant), {"observeWindowSeconds": 2, "activation": {"idleAfter": "2s"}}
+    web, quick = RolloutDriver(tenant), {"observeWindowSeconds": 2, "activation": {"idleAfter": "2s"}}
     await tenant.kube.create(DEPLOYMENTS.path(tenant.namespace), workload("web-other", replicas=0))
     await web.create(template=template("v1"), autoscaling=quick, revisionHistoryLimit=1)
     await web.serves({"web-1": 100})
@@ -140,7 +140,7 @@ async def test_one_object_sleeps_wakes_keeps_its_history_short_and_takes_only_it
 
 @side_by_side
 async def test_bad_input_is_refused_with_the_cause_and_the_last_good_split_stays(tenant):
-    web, kube, namespace = Shipper(tenant), tenant.kube, tenant.namespace
+    web, kube, namespace = RolloutDriver(tenant), tenant.kube, tenant.namespace
     await tenant.expose("web", selector=True)
     theirs = await kube.get(SERVICES.path(namespace, "web"))
     await web.create(template=template("v1"))
@@ -165,7 +165,7 @@ async def test_bad_input_is_refused_with_the_cause_and_the_last_good_split_stays
 @side_by_side
 @lengthy
 async def test_it_splits_between_ones_own_autoscalers_of_every_kind_and_wakes_those_that_sleep(tenant):
-    web, kube = Shipper(tenant), tenant.kube
+    web, kube = RolloutDriver(tenant), tenant.kube
     await tenant.sleeper("own", body=workload("own", replicas=0, version="own"))
     for name, replicas in ("lent", 0), ("plain", 1):
         await kube.create(DEPLOYMENTS.path(tenant.namespace), workload(name, replicas, version=name))
@@ -190,7 +190,7 @@ async def test_it_splits_between_ones_own_autoscalers_of_every_kind_and_wakes_th
 
 @side_by_side
 async def test_a_caller_that_a_revisions_policy_excludes_does_not_get_through_the_split(tenant):
-    web = Shipper(tenant)
+    web = RolloutDriver(tenant)
     await web.create(template=template("v1"), autoscaling={"activation": {"idleAfter": "1h"}})
     await web.serves({"web-1": 100})
     await eventually(lambda: tenant.answers("/health"))
@@ -200,19 +200,19 @@ async def test_a_caller_that_a_revisions_policy_excludes_does_not_get_through_th
     selector = {"matchLabels": {"autoscaling.upswell.dev/revision-set": "web"}}
     policy = {"metadata": {"name": "nobody"}, "spec": {"podSelector": selector}}
     await tenant.kube.create(NETWORK_POLICIES.path(tenant.namespace), policy)
-    door = await tenant.door(tenant.rig.cluster.nodes[1].name)
+    activator = await tenant.via_activator(tenant.rig.cluster.nodes[1].name)
 
     async def is_refused():
-        return not await tenant.answers("/health", **door)
+        return not await tenant.answers("/health", **activator)
 
     await eventually(is_refused)
     await tenant.kube.delete(NETWORK_POLICIES.path(tenant.namespace, "nobody"))
-    await eventually(lambda: tenant.answers("/health", **door))
+    await eventually(lambda: tenant.answers("/health", **activator))
 
 
 @side_by_side
 async def test_a_target_port_that_changes_with_the_template_leaves_the_older_revision_its_own(tenant):
-    web = Shipper(tenant)
+    web = RolloutDriver(tenant)
     await web.create(template=template("v1"), ports=[{"port": 80, "targetPort": 8000}])
     await web.serves({"web-1": 100})
     async with web.load(clients=2) as results:
@@ -237,7 +237,7 @@ async def test_a_new_revision_starts_with_the_slots_that_the_last_one_learned(te
     def has_six_slots(status):
         return (status["metrics"][0]["slots"], status["metrics"][0]["slotsBasis"]) == (6, "Queue")
 
-    web = Shipper(tenant)
+    web = RolloutDriver(tenant)
     await web.create(template=engine("v1", 6, 2), autoscaling={"maxReplicas": 1})
     await tenant.until(has_six_slots, "web-1", 60)
     await web.serves({"web-1": 100})
@@ -247,7 +247,7 @@ async def test_a_new_revision_starts_with_the_slots_that_the_last_one_learned(te
 
 @side_by_side
 async def test_what_is_changed_or_deleted_by_hand_comes_back_even_while_a_template_is_refused(tenant):
-    web, kube, path = Shipper(tenant), tenant.kube, AUTOSCALERS.path(tenant.namespace, "web-1")
+    web, kube, path = RolloutDriver(tenant), tenant.kube, AUTOSCALERS.path(tenant.namespace, "web-1")
 
     async def is_as_made():
         return "web-1" in await names(tenant, AUTOSCALERS) and (await kube.get(path))["spec"]["maxReplicas"] == 10

@@ -53,7 +53,7 @@ async def test_nor_does_it_if_the_neighbour_takes_the_twins_room_while_the_first
         request = asyncio.create_task(tenant.work())
         await tenant.pods_are(bool)
         neighbour = await start(tenant, other)
-        assert await tenant.knock_until(request)
+        assert await tenant.open_gate_until(request)
         await tenant.edit("web", activation={"idleAfter": "2s"})
         await tenant.asleep()
         assert list(await tenant.pods("other")) == neighbour
@@ -70,7 +70,7 @@ async def test_two_models_that_wake_together_take_turns_at_the_one_spare_gpu(ten
         requests = {name: asyncio.create_task(tenant.work(name=name)) for name in names}
         for name in names:
             await tenant.pods_are(lambda pods: any(pod["status"].get("podIP") for pod in pods.values()), name)
-        await asyncio.gather(*(tenant.knock_until(request, name) for name, request in requests.items()))
+        await asyncio.gather(*(tenant.open_gate_until(request, name) for name, request in requests.items()))
         for name in names:
             await tenant.settled(name=name)
             assert (await tenant.last_wake(name))["placement"] == "Local"

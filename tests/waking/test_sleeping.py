@@ -55,10 +55,10 @@ async def test_a_leaving_activator_stays_in_the_slice_as_terminating_until_its_c
 
     await tenant.sleeper(selector=True)
     node = rig.cluster.nodes[1].name
-    request = asyncio.create_task(tenant.work("gate", **await tenant.door(node)))
+    request = asyncio.create_task(tenant.work("gate", **await tenant.via_activator(node)))
     await eventually(lambda: lists({node: {"ready": False, "serving": True, "terminating": True}}), 60)
     assert not request.done()
-    assert await tenant.knock_until(request)
+    assert await tenant.open_gate_until(request)
     await eventually(lambda: lists({}))
 
 
@@ -108,7 +108,7 @@ async def test_a_scale_down_spares_the_busy_pod_and_lets_a_leaving_one_finish(te
     await tenant.edit("web", minReplicas=1)
     await tenant.until(lambda status: (status["hold"]["reason"], status["actualScale"]) == ("Draining", 2), "web")
     assert set(await tenant.pods_are(lambda pods: len(pods) == 2)) == busy
-    assert {name for name, _ in await tenant.knock_until(requests)} == busy
+    assert {name for name, _ in await tenant.open_gate_until(requests)} == busy
     await tenant.reaches(1, "web")
 
 

@@ -43,7 +43,7 @@ async def test_a_first_pod_that_its_kubelet_does_not_take_is_given_up(tenant, ri
     await tenant.sleeper()
     node = rig.cluster.nodes[1]
     with suspended(node, "kubelet"):
-        request = asyncio.create_task(tenant.work(**await tenant.door(node.name)))
+        request = asyncio.create_task(tenant.work(**await tenant.via_activator(node.name)))
         (stalled,) = await tenant.pods_are(bool)
         await tenant.pods_are(lambda pods: stalled not in pods)
     name, _ = await request

@@ -10,8 +10,19 @@ from support.specs import activator_source
 from upswell.api.quantity import parse_quantity
 from upswell.kube.resources import NODES, PODS, STATEFUL_SETS, Resource
 from upswell.sandbox.real_nodes.images import BUSYBOX
-from waking.shipping import Shipper
-from waking.standby import GUARANTEED, HOOKS, Rester, asked_for, engine, mark, requests, restarts, script, server
+from waking.shipping import RolloutDriver
+from waking.standby import (
+    GUARANTEED,
+    HOOKS,
+    StandbyWorkload,
+    asked_for,
+    engine,
+    mark,
+    requests,
+    restarts,
+    script,
+    server,
+)
 
 CYCLES = 50
 LIMIT_RANGES, QUOTAS = Resource("v1", "limitranges"), Resource("v1", "resourcequotas")
@@ -31,7 +42,9 @@ def idler(name, cpu, **fields):
 @lengthy
 async def test_fifty_cycles_lose_no_request_that_lands_during_the_hook_or_the_shrink(tenant):
     async def cycle(name, count, **options):
-        web = await Rester(tenant, name).create(server(name, hooks=engine(suspending="sleep 0.5"), **options), **HOOKS)
+        web = await StandbyWorkload(tenant, name).create(
+            server(name, hooks=engine(suspending="sleep 0.5"), **options), **HOOKS
+        )
         for moment in itertools.islice(itertools.cycle(MOMENTS), count):
             # A moment that this machine was too busy to see has become the last one.
             await web.until(lambda pod, moment=moment: moment(pod) or MOMENTS[-1](pod), 90, 0.05)
@@ -52,7 +65,7 @@ async def test_behind_a_selector_every_container_shrinks_and_a_direct_request_gr
     body = server(initContainers=[idler("sidecar", "60m", restartPolicy="Always")])
     restarting = idler("fixed", "5m", resizePolicy=[{"resourceName": "cpu", "restartPolicy": "RestartContainer"}])
     body["spec"]["template"]["spec"]["containers"] += [idler("helper", "40m"), restarting]
-    web = await Rester(tenant).create(body, selector=True, cpu="20m")
+    web = await StandbyWorkload(tenant).create(body, selector=True, cpu="20m")
 
     status = await web.rests(server="10m", sidecar="6m", helper="4m", fixed="5m")
     assert status["message"] == "it requests 25m of CPU; it sleeps after 1h without a request"
@@ -70,7 +83,7 @@ async def test_behind_a_selector_every_container_shrinks_and_a_direct_request_gr
 
 @side_by_side
 async def test_clients_cannot_call_a_hook_and_a_suspended_target_still_goes_to_sleep(tenant):
-    web = await Rester(tenant).create(**HOOKS)
+    web = await StandbyWorkload(tenant).create(**HOOKS)
     assert (await web.rests(server="10m"))["message"].startswith("it is suspended, and it requests 10m of CPU")
 
     for path in "/cgi-bin/resume", "/cgi-bin//%72esume/?x", "/cgi-bin/suspend":
@@ -95,7 +108,7 @@ async def test_clients_cannot_call_a_hook_and_a_suspended_target_still_goes_to_s
 async def test_a_resume_that_fails_or_hangs_has_the_pod_replaced_while_the_request_is_held(tenant):
     async def is_replaced(name, resuming, cause):
         body = server(name, hooks=engine(resuming=resuming))
-        web = await Rester(tenant, name).create(body, hookTimeout="5s", **HOOKS)
+        web = await StandbyWorkload(tenant, name).create(body, hookTimeout="5s", **HOOKS)
         await web.rests()
         assert await web.work() != web.pod_name
         assert cause in (await tenant.condition("AbleToStandBy", "HookFailed", name))["message"]
@@ -113,7 +126,7 @@ async def test_a_resume_that_fails_or_hangs_has_the_pod_replaced_while_the_reque
 
 @side_by_side
 async def test_a_pod_that_lacks_the_suspend_hook_is_kept_and_only_shrinks(tenant):
-    web = await Rester(tenant).create(suspend={"path": "/cgi-bin/absent"}, resume=HOOKS["resume"])
+    web = await StandbyWorkload(tenant).create(suspend={"path": "/cgi-bin/absent"}, resume=HOOKS["resume"])
 
     assert "status 404" in (await tenant.condition("AbleToStandBy", "HookFailed", "web", 60))["message"]
     await web.rests(server="10m")
@@ -127,7 +140,7 @@ async def test_a_guaranteed_pod_keeps_the_cpu_that_its_probes_need(tenant):
     probe = {"httpGet": {"path": "/cgi-bin/slow", "port": 8000}, "periodSeconds": 4, "timeoutSeconds": 4}
     resources = {kind: {"cpu": "500m", "memory": "32Mi"} for kind in ("requests", "limits")}
     body = server(resources=resources, hooks=engine() + slow, container={"readinessProbe": probe})
-    web = await Rester(tenant).create(body)
+    web = await StandbyWorkload(tenant).create(body)
 
     await web.rests()
     pod = await web.until(lambda pod: requests(pod)["server"] == asked_for(pod) != "500m")
@@ -140,7 +153,7 @@ async def test_a_guaranteed_pod_keeps_the_cpu_that_its_probes_need(tenant):
 async def test_a_limit_range_that_refuses_the_shrink_leaves_the_pod_serving(tenant):
     least = {"metadata": {"name": "least"}, "spec": {"limits": [{"type": "Container", "min": {"cpu": "50m"}}]}}
     await tenant.kube.create(LIMIT_RANGES.path(tenant.namespace), least)
-    web = await Rester(tenant).create()
+    web = await StandbyWorkload(tenant).create()
 
     assert "minimum cpu" in (await tenant.condition("AbleToStandBy", "ResizeRefused", "web", 60))["message"]
     await web.is_whole(server="100m")
@@ -154,7 +167,7 @@ async def test_a_limit_range_that_refuses_the_shrink_leaves_the_pod_serving(tena
 
 @side_by_side
 async def test_a_quota_that_refuses_the_growth_leaves_the_pod_serving_until_there_is_room(tenant):
-    web = await Rester(tenant).create(**HOOKS)
+    web = await StandbyWorkload(tenant).create(**HOOKS)
     await web.rests(server="10m")
     await tenant.limit({"requests.cpu": "50m"})
 
@@ -169,7 +182,8 @@ async def test_a_quota_that_refuses_the_growth_leaves_the_pod_serving_until_ther
 @side_by_side
 async def test_settings_that_can_never_work_are_refused_with_the_cause(tenant):
     large, bypassed = await asyncio.gather(
-        Rester(tenant, "large").create(cpu="1"), Rester(tenant, "bypassed").create(selector=True, **HOOKS)
+        StandbyWorkload(tenant, "large").create(cpu="1"),
+        StandbyWorkload(tenant, "bypassed").create(selector=True, **HOOKS),
     )
 
     assert "above the 100m" in (await tenant.condition("Ready", "InvalidStandby", "large"))["message"]
@@ -184,7 +198,7 @@ async def test_the_previous_revision_stays_on_standby_and_a_rollback_starts_no_p
     def template(version):
         return {"spec": server(version=version)["spec"]["template"]["spec"]}
 
-    web, activation = Shipper(tenant), {"idleAfter": "1h", "standby": {"after": "2s", **HOOKS}}
+    web, activation = RolloutDriver(tenant), {"idleAfter": "1h", "standby": {"after": "2s", **HOOKS}}
     await web.create(template=template("v1"), autoscaling={"activation": activation, "observeWindowSeconds": 2})
     await web.serves({"web-1": 100})
     first, _ = await tenant.work()
@@ -219,9 +233,9 @@ async def test_another_pod_gets_the_freed_cpu_and_the_service_still_gets_back_to
     bodies[1]["kind"] = "StatefulSet"
     stateful = {"scaleTargetRef": {"kind": "StatefulSet", "name": "db"}}
     resters = await asyncio.gather(
-        Rester(tenant).create(bodies[0], spec=spec),
-        Rester(tenant, "db").create(bodies[1], resource=STATEFUL_SETS, spec=spec | stateful),
-        Rester(tenant, "left").create(bodies[2], spec=spec),
+        StandbyWorkload(tenant).create(bodies[0], spec=spec),
+        StandbyWorkload(tenant, "db").create(bodies[1], resource=STATEFUL_SETS, spec=spec | stateful),
+        StandbyWorkload(tenant, "left").create(bodies[2], spec=spec),
     )
     small = {(await it.until(lambda pod: requests(pod)["server"] == "10m"))["metadata"]["uid"] for it in resters}
 

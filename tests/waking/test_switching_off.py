@@ -26,7 +26,7 @@ async def test_a_running_request_ends_whole_and_new_ones_are_refused_until_the_s
     await tenant.until(lambda status: status["activation"]["message"].startswith(f"it is to be {NOTICE}"), "web")
     assert await tenant.get() == REFUSED
     assert await tenant.replicas("web") == 1
-    assert (await tenant.knock_until(running))[0] == pod
+    assert (await tenant.open_gate_until(running))[0] == pod
 
     assert (await tenant.state("Asleep"))["message"] == f"{NOTICE}; requests are refused"
     assert [await tenant.get() for _ in range(3)] == [REFUSED] * 3
@@ -46,7 +46,7 @@ async def test_with_a_selector_a_schedule_overrides_min_replicas_and_the_idle_pe
 
     await tenant.edit("web", schedules=[CLOSED])
     await tenant.asleep()
-    assert await tenant.get(**await tenant.door(tenant.rig.cluster.nodes[0].name)) == REFUSED
+    assert await tenant.get(**await tenant.via_activator(tenant.rig.cluster.nodes[0].name)) == REFUSED
     await tenant.edit("web", schedules=None)
     await tenant.has_taken((1, 0), (0, 1))
 
@@ -64,7 +64,7 @@ async def test_a_request_that_went_straight_to_the_pod_ends_before_the_target_is
     await tenant.edit("web", schedules=[CLOSED])
     waiting = f"it is to be {NOTICE} once no request is running"
     await tenant.until(lambda status: status["activation"]["message"] == waiting, "web")
-    assert (await tenant.knock_until(running))[0] == pod["metadata"]["name"]
+    assert (await tenant.open_gate_until(running))[0] == pod["metadata"]["name"]
     await tenant.state("Asleep")
 
 

@@ -70,7 +70,7 @@ class SourceTable:
             self._copies = {key: copy for key, copy in self._copies.items() if copy.is_followed or key in used}
 
 
-class Door(Protocol):
+class ListeningPort(Protocol):
     """The port of a route at which a caller has arrived."""
 
     throttler: Throttler
@@ -83,7 +83,7 @@ class Door(Protocol):
 @dataclass(slots=True, eq=False)
 class _Waiting:
     connection: socket.socket
-    door: Door
+    port: ListeningPort
     since: float
 
 
@@ -95,7 +95,7 @@ class _Refusals:
     caller: Address = b""
 
 
-class Gate:
+class AdmissionFilter:
     """Passes admitted connections to their protocols, and keeps the others waiting, unread, until it refuses them."""
 
     def __init__(self, most_waiting: int = MAX_WAITING) -> None:
@@ -111,21 +111,21 @@ class Gate:
         """The connections that no route has yet."""
         return self._count + len(self._resuming)
 
-    def check(self, door: Door) -> asyncio.Protocol:
+    def check(self, port: ListeningPort) -> asyncio.Protocol:
         """The protocol for a new connection. Its address is not known until it is made."""
-        return _Arrival(functools.partial(self._arrived, door))
+        return _Arrival(functools.partial(self._arrived, port))
 
-    def _arrived(self, door: Door, transport: asyncio.Transport) -> None:
+    def _arrived(self, port: ListeningPort, transport: asyncio.Transport) -> None:
         peer = transport.get_extra_info("peername")
-        if peer and door.admits(caller_address(peer[0])):
-            transport.set_protocol(protocol := door.new_protocol())
+        if peer and port.admits(caller_address(peer[0])):
+            transport.set_protocol(protocol := port.new_protocol())
             protocol.connection_made(transport)
             return
         # uvloop starts to read a new transport even if it is paused, so only a bare socket can stay unread.
         with contextlib.suppress(OSError):
             if peer:
                 self._wait(
-                    caller_address(peer[0]), _Waiting(transport.get_extra_info("socket").dup(), door, monotonic())
+                    caller_address(peer[0]), _Waiting(transport.get_extra_info("socket").dup(), port, monotonic())
                 )
         transport.abort()
 
@@ -140,7 +140,7 @@ class Gate:
     def reconsider(self, addresses: Iterable[Address] | None = None) -> None:
         """Let in those that are admitted by now. Without `addresses`, every waiting caller is looked at."""
         for address in list(self._waiting) if addresses is None else self._waiting.keys() & addresses:
-            for waiting in [each for each in self._waiting[address] if each.door.admits(address)]:
+            for waiting in [each for each in self._waiting[address] if each.port.admits(address)]:
                 self._remove(address, waiting)
                 self._resuming.add(task := asyncio.create_task(_resume(waiting)))
                 task.add_done_callback(self._resuming.discard)
@@ -178,7 +178,7 @@ class Gate:
         self._remove(address, waiting)
         sockets.reset_on_close(waiting.connection)
         waiting.connection.close()
-        throttler = waiting.door.throttler
+        throttler = waiting.port.throttler
         throttler.stats.outcomes["not_admitted"] += 1
         refusals = self._refusals.setdefault(throttler.route.name, _Refusals())
         refusals.count, refusals.caller = refusals.count + 1, address
@@ -210,6 +210,6 @@ class _Arrival(asyncio.Protocol):
 
 async def _resume(waiting: _Waiting) -> None:
     try:
-        await asyncio.get_running_loop().connect_accepted_socket(waiting.door.new_protocol, waiting.connection)
+        await asyncio.get_running_loop().connect_accepted_socket(waiting.port.new_protocol, waiting.connection)
     except OSError:
         waiting.connection.close()

@@ -15,7 +15,7 @@ _PARAMETERS = re.compile(rb";[^/]*")
 
 
 class Page(NamedTuple):
-    """The content of a 200 of our own."""
+    """The content of a reply that the activator gives itself."""
 
     content_type: bytes
     body: bytes

@@ -64,7 +64,7 @@ class Owners:
     def detach(self, link: Link) -> None:
         self.links.remove(link)
         self._table.reporter.detach(link.channel)
-        self._table.gate.sources.unfollow(link.source_keys)
+        self._table.admission.sources.unfollow(link.source_keys)
         for route_id, claims in self._routes.items():
             if (claim := claims.by_link.pop(link, None)) and claims.owner is link:
                 claims.lost_epoch = claim.route.epoch
@@ -82,7 +82,7 @@ class Owners:
                 self._table.update_sources(message)
             case messages.DropSources():
                 link.source_keys.difference_update(message.keys)
-                self._table.gate.sources.unfollow(set(message.keys))
+                self._table.admission.sources.unfollow(set(message.keys))
             case messages.BeaconVerdict():
                 self._table.beacon_calls.judged(message)
             case messages.Peers():

@@ -6,7 +6,7 @@ import logging
 from dataclasses import dataclass, field
 from time import monotonic
 
-from upswell.activator.admission import MAX_WAITING, WAIT_SECONDS, Gate
+from upswell.activator.admission import MAX_WAITING, WAIT_SECONDS, AdmissionFilter
 from upswell.activator.backends import PortQueue
 from upswell.activator.beacons import BeaconCalls
 from upswell.activator.budgets import Budget
@@ -82,7 +82,7 @@ class RouteTable:
         self.reporter = Reporter(self.entries)
         self.beacon_calls = BeaconCalls(self.entries, self.reporter)
         most_waiting = min(MAX_WAITING, sockets // 8)
-        self.gate = Gate(most_waiting)
+        self.admission = AdmissionFilter(most_waiting)
         self._splits = Splits(self.entries)
         self._host = host
         self._linger_seconds = linger_seconds
@@ -119,11 +119,11 @@ class RouteTable:
             entry.retiring_since = entry.visited_at = monotonic()
         self._sync_ports(entry, monotonic())
         if admits_others:
-            self.gate.reconsider()
+            self.admission.reconsider()
 
     def update_sources(self, message: SetSources | ChangeSources) -> None:
-        self.gate.sources.apply(message)
-        self.gate.reconsider(message.added if isinstance(message, ChangeSources) else None)
+        self.admission.sources.apply(message)
+        self.admission.reconsider(message.added if isinstance(message, ChangeSources) else None)
         if isinstance(message, SetSources) or message.removed:
             for entry in self.entries.values():
                 if message.key in entry.throttler.route.source_keys:
@@ -146,7 +146,7 @@ class RouteTable:
 
     def _dismiss_excluded(self, entry: RouteEntry, route: Route) -> None:
         entry.review_at = None
-        self.gate.dismiss_excluded(entry.throttler, route)
+        self.admission.dismiss_excluded(entry.throttler, route)
 
     def retire(self, route_id: str) -> None:
         if entry := self.entries.get(route_id):
@@ -166,7 +166,7 @@ class RouteTable:
         return [entry.throttler for entry in self.entries.values()]
 
     def connections(self) -> int:
-        return self.gate.pending + sum(len(entry.throttler.connections) for entry in self.entries.values())
+        return self.admission.pending + sum(len(entry.throttler.connections) for entry in self.entries.values())
 
     def changed(self, throttler: Throttler) -> None:
         if not self._changed:
@@ -185,7 +185,7 @@ class RouteTable:
 
     async def run(self) -> None:
         while True:
-            if not (self.entries or self.gate.pending):
+            if not (self.entries or self.admission.pending):
                 self._has_routes.clear()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(PING_SECONDS + _TICK_SECONDS):
@@ -197,14 +197,14 @@ class RouteTable:
                 await asyncio.sleep(_TICK_SECONDS)
                 for entry in self.entries.values():
                     entry.throttler.tick(monotonic())
-                self.gate.tick(monotonic(), linked_since=self.covered_at)
+                self.admission.tick(monotonic(), linked_since=self.covered_at)
                 self.reporter.report()
             self.sweep(monotonic())
 
     def sweep(self, now: float) -> None:
         while self._closed and now - self._closed[oldest := next(iter(self._closed))][1] >= REST_SECONDS:
             del self._closed[oldest]
-        self.gate.sources.prune(entry.throttler.route for entry in self.entries.values())
+        self.admission.sources.prune(entry.throttler.route for entry in self.entries.values())
         for route_id, entry in list(self.entries.items()):
             throttler = entry.throttler
             arrivals = throttler.stats.arrivals + throttler.stats.passed_on
@@ -264,7 +264,7 @@ class RouteTable:
         if port in self._listeners or resting:
             return f"cannot listen on port {port}: another Service used it less than {REST_SECONDS / 60:g} minutes ago"
         try:
-            self._listeners[port] = Listener(self._host, port, entry.throttler, queue, self.gate)
+            self._listeners[port] = Listener(self._host, port, entry.throttler, queue, self.admission)
         except OSError as error:
             return f"cannot listen on port {port}: {cause(error)}"
         entry.ports.add(port)

@@ -23,6 +23,8 @@ PropagationDelay = Annotated[
 
 
 class Level(enum.StrEnum):
+    """The least severe log lines to write."""
+
     DEBUG = "debug"
     INFO = "info"
     WARNING = "warning"

@@ -66,7 +66,7 @@ class OtherInstallation:
         if not self.lease or now - self.renewed_at > _GONE_AFTER:
             return False
         watched = _annotations(self.lease).get(WATCHED_NAMESPACES, "").split(",")
-        is_older = not ours or _seniority(self.lease) < _seniority(ours)
+        is_older = not ours or _precedence(self.lease) < _precedence(ours)
         return bool({"*", self.subject.namespace} & {*watched}) and is_older
 
 
@@ -221,6 +221,6 @@ def _annotations(lease: Json) -> dict[str, str]:
     return dict(lease.get("metadata", {}).get("annotations", {}))
 
 
-def _seniority(lease: Json) -> tuple[str, str]:
+def _precedence(lease: Json) -> tuple[str, str]:
     """The API server set both times. They have whole seconds, so the UID breaks a tie."""
     return lease["metadata"]["creationTimestamp"], lease["metadata"]["uid"]

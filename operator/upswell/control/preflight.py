@@ -52,7 +52,7 @@ _PLACEMENT_READS = (
 )
 
 
-class Right(NamedTuple):
+class Permission(NamedTuple):
     """Something that the operator must be allowed to do, and how to allow it."""
 
     verb: str
@@ -98,61 +98,65 @@ async def serves(client: KubeClient, resource: Resource) -> bool:
     return False
 
 
-def _rights(options: Options, lease_namespace: str) -> Iterator[Right]:
+def _rights(options: Options, lease_namespace: str) -> Iterator[Permission]:
     for namespace in options.namespaces or ("",):
         # The RevisionSet's CRD may be missing, but without the right, its watch is refused before it can find that out.
         for resource in (AUTOSCALERS, REVISION_SETS, PODS, SERVICES, HPAS, DEPLOYMENTS, STATEFUL_SETS):
-            yield from (Right(verb, resource, namespace) for verb in ("list", "watch"))
-        yield Right("get", REVISION_SETS, namespace)
-        yield from (Right("patch", resource, namespace, "status") for resource in (AUTOSCALERS, REVISION_SETS))
-        yield from (Right(verb, DEPLOYMENTS, namespace, "scale") for verb in ("get", "update"))
-        yield Right("create", EVENTS, namespace)
+            yield from (Permission(verb, resource, namespace) for verb in ("list", "watch"))
+        yield Permission("get", REVISION_SETS, namespace)
+        yield from (Permission("patch", resource, namespace, "status") for resource in (AUTOSCALERS, REVISION_SETS))
+        yield from (Permission(verb, DEPLOYMENTS, namespace, "scale") for verb in ("get", "update"))
+        yield Permission("create", EVENTS, namespace)
     if options.leader_election:
-        yield from (Right(verb, LEASES, lease_namespace) for verb in ("create", "list", "watch"))
+        yield from (Permission(verb, LEASES, lease_namespace) for verb in ("create", "list", "watch"))
         for name in options.lease_name, f"{options.lease_name}-shard-{options.shards - 1}":
-            yield from (Right(verb, LEASES, lease_namespace, name=name) for verb in ("get", "update"))
+            yield from (Permission(verb, LEASES, lease_namespace, name=name) for verb in ("get", "update"))
     if options.placement:
         fix = "grant that (in the chart: placement.enabled=true), or pass --no-placement"
         # The CapacityPool's CRD may be missing too.
         for resource in NODES, PODS, NAMESPACES, *_PLACEMENT_READS, CAPACITY_POOLS, PRIORITY_CLASSES:
-            yield from (Right(verb, resource, fix=fix) for verb in ("list", "watch"))
-        yield Right("patch", CAPACITY_POOLS, subresource="status", fix=fix)
+            yield from (Permission(verb, resource, fix=fix) for verb in ("list", "watch"))
+        yield Permission("patch", CAPACITY_POOLS, subresource="status", fix=fix)
         for namespace in options.namespaces or ("",):
-            yield from (Right("get", kind, namespace, fix=fix) for kind in (DEPLOYMENTS, STATEFUL_SETS))
+            yield from (Permission("get", kind, namespace, fix=fix) for kind in (DEPLOYMENTS, STATEFUL_SETS))
             for verb, part in ("get", ""), ("create", "binding"), ("create", "eviction"), ("patch", "status"):
-                yield Right(verb, PODS, namespace, part, fix=fix)
+                yield Permission(verb, PODS, namespace, part, fix=fix)
     if options.aibrix:
         yield from _aibrix_rights(options.namespaces)
     if options.activation:
         yield from _activation_rights(options.activation)
 
 
-def _aibrix_rights(namespaces: tuple[str, ...]) -> Iterator[Right]:
+def _aibrix_rights(namespaces: tuple[str, ...]) -> Iterator[Permission]:
     fix = "grant that (in the chart: aibrix.enabled=true), or drop --aibrix"
     for namespace in namespaces or ("",):
         for verb, part in ("list", ""), ("watch", ""), ("patch", "status"):
-            yield Right(verb, AIBRIX_AUTOSCALERS, namespace, part, fix=fix)
+            yield Permission(verb, AIBRIX_AUTOSCALERS, namespace, part, fix=fix)
 
 
-def _activation_rights(options: ActivationOptions) -> Iterator[Right]:
+def _activation_rights(options: ActivationOptions) -> Iterator[Permission]:
     fix = "grant that (in the chart: activation.namespaces)"
-    yield Right("create", TOKEN_REVIEWS, fix=fix)
-    yield Right("get", PODS, options.activator_namespace, fix=fix)
-    yield from (Right(verb, NAMESPACES, fix=fix) for verb in ("list", "watch"))
+    yield Permission("create", TOKEN_REVIEWS, fix=fix)
+    yield Permission("get", PODS, options.activator_namespace, fix=fix)
+    yield from (Permission(verb, NAMESPACES, fix=fix) for verb in ("list", "watch"))
     if options.network_policies:
         scopes = [(PODS, ""), (NODES, ""), *((NETWORK_POLICIES, it) for it in options.namespaces or ("",))]
         instead = f"{fix}, or pass --no-network-policies"
-        yield from (Right(verb, *scope, fix=instead) for scope in scopes for verb in ("list", "watch"))
+        yield from (Permission(verb, *scope, fix=instead) for scope in scopes for verb in ("list", "watch"))
     for namespace in options.namespaces or ("",):
         for kind in SERVICES, AUTOSCALERS:
-            yield from (Right(verb, kind, namespace, fix=fix) for verb in ("get", "create", "patch", "delete"))
-        yield from (Right(verb, DEPLOYMENTS, namespace, fix=fix) for verb in ("get", "create", "delete"))
-        yield from (Right(verb, kind, namespace, fix=fix) for kind in INFERENCE_POOLS for verb in ("list", "watch"))
-        yield from (Right(verb, ENDPOINTS, namespace, fix=fix) for verb in ("get", "delete"))
-        yield from (Right(verb, ENDPOINT_SLICES, namespace, fix=fix) for verb in ("watch", "create", "patch", "delete"))
+            yield from (Permission(verb, kind, namespace, fix=fix) for verb in ("get", "create", "patch", "delete"))
+        yield from (Permission(verb, DEPLOYMENTS, namespace, fix=fix) for verb in ("get", "create", "delete"))
+        yield from (
+            Permission(verb, kind, namespace, fix=fix) for kind in INFERENCE_POOLS for verb in ("list", "watch")
+        )
+        yield from (Permission(verb, ENDPOINTS, namespace, fix=fix) for verb in ("get", "delete"))
+        yield from (
+            Permission(verb, ENDPOINT_SLICES, namespace, fix=fix) for verb in ("watch", "create", "patch", "delete")
+        )
 
 
-async def is_granted(client: KubeClient, right: Right) -> bool:
+async def is_granted(client: KubeClient, right: Permission) -> bool:
     attributes = {
         "verb": right.verb,
         "group": right.resource.group,

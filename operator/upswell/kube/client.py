@@ -13,8 +13,9 @@ import msgspec
 from kubernetes_asyncio.client.rest import RESTClientObject
 
 from upswell.kube.credentials import Credentials
-from upswell.kube.errors import ApiError, CredentialsError, FencedError, KubeError, Unreachable
+from upswell.kube.errors import ApiError, CredentialsError, FencedError, KubeError, Unreachable, ignoring
 from upswell.kube.fence import Fence, current_fence
+from upswell.kube.resources import Resource
 
 __all__ = [
     "JSON_PATCH",
@@ -110,6 +111,17 @@ class KubeClient:
         **options: Unpack[CallOptions],
     ) -> Json:
         return await self.request("PATCH", path, body=body, params=params, content_type=content_type, **options)
+
+    async def replace_status(self, resource: Resource, identity: tuple[str, str, str], status: Json) -> Json | None:
+        """None if the object has just been deleted. The write fails if another of the same name has replaced it."""
+        namespace, name, uid = identity
+        patch: list[Json] = [
+            {"op": "test", "path": "/metadata/uid", "value": uid},
+            {"op": "add", "path": "/status", "value": status},
+        ]
+        with ignoring(404):
+            return await self.patch(resource.path(namespace, name, "status"), patch, content_type=JSON_PATCH)
+        return None
 
     async def delete(
         self, path: str, body: Json | None = None, params: Params | None = None, **options: Unpack[CallOptions]

@@ -41,6 +41,8 @@ class Basis(enum.StrEnum):
 
 
 class Second(NamedTuple):
+    """What the pods showed of their slots and queues in one second."""
+
     unfinished: float
     is_queued: bool
     most_running: float

@@ -58,7 +58,7 @@ class FakeApi:
         return {"metadata": {"uid": pod.uid}, "spec": {"nodeName": pod.node}, "status": status}
 
 
-class Heard:
+class RecordingListener:
     def __init__(self):
         self.wants, self.timelines, self.changes = [], [], 0
 
@@ -91,7 +91,12 @@ class Replica:
 
 class Rig:
     def __init__(self, fleet, kube, namespace=NAMESPACE, replica=None, port=None):
-        self.fleet, self.heard, self.replica, self.port = fleet, Heard(), replica or Replica(), port or fleet.link_port
+        self.fleet, self.heard, self.replica, self.port = (
+            fleet,
+            RecordingListener(),
+            replica or Replica(),
+            port or fleet.link_port,
+        )
         self.source_sets = SourceSets(Directory())
         self.leader = Activators(
             kube, self.heard, self.source_sets, self.replica, namespace=namespace, service_account=SERVICE_ACCOUNT

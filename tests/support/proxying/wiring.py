@@ -63,7 +63,7 @@ class Wire:
         return b"\x01"
 
 
-class Unheard:
+class NullObserver:
     def changed(self, throttler):
         pass
 
@@ -77,7 +77,7 @@ def ready_pod(uid):
 
 def throttler_for(*pods, memory=None, files=None, **settings):
     route = Route("id", "default/chat", (Port("web", 1),), tuple(map(ready_pod, pods)), **settings)
-    return Throttler(route, Unheard(), memory=memory or Budget(2**30), sockets=files or Budget(2**20))
+    return Throttler(route, NullObserver(), memory=memory or Budget(2**30), sockets=files or Budget(2**20))
 
 
 class WiredClient(Http1Connection):

@@ -83,7 +83,7 @@ def test_however_the_streams_are_split_each_side_gets_the_other_sides_bytes(conv
     assert throttler.memory.used == 0
 
 
-class SecondOpinion:
+class ReferenceParser:
     def __init__(self, data):
         self.begun = self.complete = 0
         httptools.HttpRequestParser(self).feed_data(re.sub(rb"^\w+ ", b"POST ", data))  # It knows few methods.
@@ -106,7 +106,7 @@ def test_a_damaged_request_is_refused_or_reaches_the_pod_as_at_most_one(body, da
         client, pod = wired()
         for piece in pieces:
             client.data_received(piece)
-        seen = SecondOpinion(pod.transport.written)
+        seen = ReferenceParser(pod.transport.written)
         assert seen.begun <= 1
         assert not (seen.complete and client.transport.written)
         verdicts.append((client.transport.written[:12], seen.complete))
@@ -123,7 +123,7 @@ def test_a_bad_request_is_refused_however_it_is_split(case):
         assert client.transport.written.startswith(b"HTTP/1.1 %d " % status)
         assert client.transport.written.count(b"\r\nConnection: close\r\n") == 1
         assert client.transport.ended
-        assert SecondOpinion(pod.transport.written).complete == 0
+        assert ReferenceParser(pod.transport.written).complete == 0
         assert pod.transport.closed or not pod.transport.written
         assert (client.throttler.stats.count, client.throttler.memory.used) == (0, 0)
 

@@ -29,11 +29,11 @@ class Rig:
         recorder = Recorder(EventRecorder(None))
         self.writer = status_writer.StatusWriter(self.autoscaler, self, recorder, StatusLimiter(now=0), lambda it: it)
 
-    async def patch(self, path, patch, **_):
+    async def replace_status(self, resource, identity, status):
         if self.error:
             raise self.error
-        self.autoscaler.stored_status = patch[-1]["value"]
-        return {"status": patch[-1]["value"]}
+        self.autoscaler.stored_status = status
+        return {"status": status}
 
     async def decide(self):
         """Returns the stored status."""

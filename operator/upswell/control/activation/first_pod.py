@@ -9,6 +9,7 @@ from upswell.cache.targets import is_observed
 from upswell.kube.client import Json, KubeClient
 from upswell.kube.informer import Identity
 from upswell.kube.resources import DEPLOYMENTS, REPLICA_SETS
+from upswell.placement.records import controller_uid
 from upswell.sources.pod_lifecycle import DELETION_COST, OUR_COST
 from upswell.sources.pods import Pod
 
@@ -49,7 +50,7 @@ async def read_rollout(client: KubeClient, namespace: str, name: str, selector: 
     current = [
         replica_set
         for replica_set in listed["items"]
-        if _controller(replica_set) == deployment["metadata"]["uid"]
+        if controller_uid(replica_set) == deployment["metadata"]["uid"]
         and "deletionTimestamp" not in replica_set["metadata"]
         and _unhashed(replica_set["spec"]["template"]) == _unhashed(deployment["spec"]["template"])
     ]
@@ -112,10 +113,6 @@ def with_beacon(pod: Json, image: str, command: list[str]) -> Json:
 
 def _names_seccomp_profile(spec: Json) -> bool:
     return any("seccompProfile" in part.get("securityContext", {}) for part in (spec, *spec["containers"]))
-
-
-def _controller(body: Json) -> str | None:
-    return next((it["uid"] for it in body["metadata"].get("ownerReferences", ()) if it.get("controller")), None)
 
 
 def _unhashed(template: Json) -> Json:

@@ -216,7 +216,7 @@ class ActivationReconciler:
                 router.choose_activators(target, template.body, only_first_time=True)
             await router.store(config, self.state.mode)
             workload = self._observer.workload
-            await self._status.look_for_trouble(config.autoscaler, self.state, target, workload, self.wake_up)
+            await self._status.diagnose_pods(config.autoscaler, self.state, target, workload, self.wake_up)
 
     async def _follow_target(self) -> None:
         if self._observer.target.ref != self.config.target:

@@ -95,7 +95,7 @@ class ActivationStatus:
                 open_ones = "1 open TCP connection" if count == 1 else f"{count} open TCP connections"
                 self._recorder.warn(autoscaler, "ConnectionsCut", f"pod {name} is stopping with {open_ones}")
 
-    async def look_for_trouble(
+    async def diagnose_pods(
         self, autoscaler: Autoscaler | None, state: State, target: Target, workload: Workload, wake_up: WakeUp | None
     ) -> None:
         before, pods, self._has_pods = self.trouble, workload.pods, bool(workload.pods)

@@ -11,7 +11,7 @@ _REFUSED_SECONDS = 10.0
 
 
 class TargetTemplate:
-    """Only a Deployment's or a StatefulSet's can be read."""
+    """One target's pod template, as last read. Only a Deployment's or a StatefulSet's can be read."""
 
     def __init__(self, target: Target) -> None:
         self.body: Json | None = None

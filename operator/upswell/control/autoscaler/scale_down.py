@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from upswell.cache.scales import HEED_COST, Scale
 from upswell.cache.targets import Target
 from upswell.control.interfaces import Drainer
-from upswell.control.preflight import Right, is_granted
+from upswell.control.preflight import Permission, is_granted
 from upswell.kube.client import Json, KubeClient, KubeError
 from upswell.kube.resources import PODS
 from upswell.scaling.scaler_set import Decision, ScalerSet
@@ -113,7 +113,7 @@ class ScaleDownSelector:
         asked_at, allowed = self._may_patch.get(namespace, (-math.inf, False))
         if (now := time.monotonic()) - asked_at > _ASK_AGAIN_AFTER:
             try:
-                allowed = await is_granted(self._client, Right("patch", PODS, namespace))
+                allowed = await is_granted(self._client, Permission("patch", PODS, namespace))
             except KubeError:
                 return allowed
             self._may_patch = {name: it for name, it in self._may_patch.items() if now - it[0] < _ASK_AGAIN_AFTER}

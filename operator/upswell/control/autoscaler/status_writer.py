@@ -10,8 +10,7 @@ from upswell.cache.autoscalers import Autoscaler
 from upswell.control.autoscaler.status import Outcome, build_status
 from upswell.control.autoscaler.status_limiter import Staleness, StatusLimiter, activation_essence
 from upswell.control.recorder import Recorder
-from upswell.kube.client import JSON_PATCH, Json, KubeClient
-from upswell.kube.errors import ignoring
+from upswell.kube.client import Json, KubeClient
 from upswell.runtime import conditions
 from upswell.runtime.conditions import condition_of
 from upswell.scaling.scaler_set import ScalerSet
@@ -112,14 +111,8 @@ class StatusWriter:
         return True
 
     async def _write(self, status: Json) -> None:
-        namespace, name, uid = self._autoscaler.identity
-        patch: list[Json] = [
-            {"op": "test", "path": "/metadata/uid", "value": uid},
-            {"op": "add", "path": "/status", "value": status},
-        ]
-        with ignoring(404):  # It was deleted a moment ago.
-            path = self._autoscaler.resource.path(namespace, name, "status")
-            self._echo = (await self._client.patch(path, patch, content_type=JSON_PATCH)).get("status")
+        if stored := await self._client.replace_status(self._autoscaler.resource, self._autoscaler.identity, status):
+            self._echo = stored.get("status")
 
     def _announce(self, before: Json) -> None:
         for warning in self.latest.get("warnings", ()):

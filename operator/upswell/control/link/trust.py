@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from upswell.kube.client import ApiError, Json, KubeClient
+from upswell.kube.client import Json, KubeClient
+from upswell.kube.errors import ignoring
 from upswell.kube.resources import PODS, Resource
 from upswell.link.messages import AUDIENCE
 from upswell.sources.pods import is_serving
@@ -78,16 +79,13 @@ class Authenticator:
         return pod is not None and ("deletionTimestamp" in pod["metadata"] or is_serving(pod))
 
     async def live_pod(self, name: str, uid: str) -> Json | None:
-        try:
+        with ignoring(404):
             pod = await self._kube.get(PODS.path(self._namespace, name), retry=False)
-        except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
-        deadline = pod["metadata"].get("deletionTimestamp")
-        overdue = deadline is not None and datetime.fromisoformat(deadline) < datetime.now(UTC)
-        ended = overdue or pod["status"].get("phase") in ("Succeeded", "Failed")
-        return None if ended or pod["metadata"]["uid"] != uid else pod
+            deadline = pod["metadata"].get("deletionTimestamp")
+            overdue = deadline is not None and datetime.fromisoformat(deadline) < datetime.now(UTC)
+            ended = overdue or pod["status"].get("phase") in ("Succeeded", "Failed")
+            return None if ended or pod["metadata"]["uid"] != uid else pod
+        return None
 
 
 def _claimed_subject(token: str) -> str | None:

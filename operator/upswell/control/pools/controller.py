@@ -21,8 +21,7 @@ from upswell.control.pools.members import TrackedMember
 from upswell.control.pools.templates import Templates
 from upswell.control.recorder import Recorder
 from upswell.control.sharding.ownership import Ownership
-from upswell.kube.client import JSON_PATCH, Json, KubeClient
-from upswell.kube.errors import ignoring
+from upswell.kube.client import Json, KubeClient
 from upswell.kube.fence import Fence, run_fenced
 from upswell.kube.resources import CAPACITY_POOLS
 from upswell.runtime import conditions
@@ -268,18 +267,9 @@ class PoolController:
         while True:
             for pool in list(self.divisions):
                 if pool.status and pool.status != pool.stored_status:
+                    write = partial(self._client.replace_status, CAPACITY_POOLS, pool.identity, pool.status)
                     try:
-                        await run_fenced(partial(self._fence_of, pool), partial(self._write, pool))
+                        await run_fenced(partial(self._fence_of, pool), write)
                     except Exception as error:
                         await failures.back_off(f"the status of the CapacityPool {pool.identity.name}", error)
             await asyncio.sleep(_STATUS_SECONDS)
-
-    async def _write(self, pool: Pool) -> None:
-        patch: list[Json] = [
-            {"op": "test", "path": "/metadata/uid", "value": pool.identity.uid},
-            {"op": "add", "path": "/status", "value": pool.status},
-        ]
-        with ignoring(404):  # It was deleted a moment ago.
-            await self._client.patch(
-                CAPACITY_POOLS.path(None, pool.identity.name, "status"), patch, content_type=JSON_PATCH
-            )

@@ -17,8 +17,7 @@ from upswell.control.revisions import status
 from upswell.control.revisions.children import Children, RefusedError
 from upswell.control.revisions.observer import Observer
 from upswell.control.scalers import MultiScaler
-from upswell.kube.client import JSON_PATCH, Json, KubeClient
-from upswell.kube.errors import ignoring
+from upswell.kube.client import Json, KubeClient
 from upswell.kube.resources import REVISION_SETS, SERVICES
 from upswell.revisions.model import Observed, Plan, Revision, Stored
 from upswell.revisions.rollout import Rollout
@@ -265,13 +264,7 @@ class RevisionSetReconciler:
         is_overwritten = now - self._written_at > _ECHO_SECONDS and revision_set.stored_status != before
         if after == before and not is_overwritten:
             return
-        namespace, name, uid = revision_set.identity
-        patch: list[Json] = [
-            {"op": "test", "path": "/metadata/uid", "value": uid},
-            {"op": "add", "path": "/status", "value": after},
-        ]
-        with ignoring(404):  # It was deleted a moment ago.
-            await self._client.patch(REVISION_SETS.path(namespace, name, "status"), patch, content_type=JSON_PATCH)
+        if await self._client.replace_status(REVISION_SETS, revision_set.identity, after):
             self._sets.set_status(revision_set, after)
             self._written_at = now
             if ready.reason != condition_of(before, conditions.READY).get("reason"):

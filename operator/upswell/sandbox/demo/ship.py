@@ -49,7 +49,7 @@ class ShipResult:
 
 
 @dataclass(frozen=True, slots=True)
-class _Sight:
+class _Snapshot:
     """The RevisionSet at one moment."""
 
     traffic: dict[str, int]
@@ -101,7 +101,7 @@ class _Shipment:
                 url = await service_url(self._kube, NAMESPACE, NAME)
                 async with Load(lambda: [url], tokens=_TOKENS) as load:
                     load.set_concurrency(_CLIENTS)
-                    while not ((sight := await self._look()).rests_on(_OLD) and sight.pods[_OLD] == _PODS):  # noqa: ASYNC110
+                    while not ((snapshot := await self._look()).rests_on(_OLD) and snapshot.pods[_OLD] == _PODS):  # noqa: ASYNC110
                         await asyncio.sleep(0.1)
                     seconds, peak = await self._move()
                     await load.finish()
@@ -115,20 +115,20 @@ class _Shipment:
         await self._kube.patch(REVISION_SETS.path(NAMESPACE, NAME), {"spec": {"template": self._template(2)}})
         began, peak, told = time.monotonic(), 0, None
         while True:
-            sight, seconds = await self._look(), time.monotonic() - began
-            peak = max(peak, sight.pods.total())
-            if (line := sight.describe()) != told:
+            snapshot, seconds = await self._look(), time.monotonic() - began
+            peak = max(peak, snapshot.pods.total())
+            if (line := snapshot.describe()) != told:
                 self._say(f"{seconds:3.0f} s  {(told := line)}")
-            if sight.rests_on(_NEW):
+            if snapshot.rests_on(_NEW):
                 return seconds, peak
             await asyncio.sleep(0.2)
 
-    async def _look(self) -> _Sight:
+    async def _look(self) -> _Snapshot:
         status = (await self._kube.get(REVISION_SETS.path(NAMESPACE, NAME))).get("status", {})
         pods = (await self._kube.get(PODS.path(NAMESPACE), {"labelSelector": f"{SET_LABEL}={NAME}"}))["items"]
         condition = condition_of(status, READY)
         self._waiting_for = condition.get("message", self._waiting_for)
-        return _Sight(
+        return _Snapshot(
             traffic={it["revision"]: it["percent"] for it in status.get("traffic", ())},
             pods=Counter(pod["metadata"]["labels"][REVISION_LABEL] for pod in pods),
             ready=Counter(pod["metadata"]["labels"][REVISION_LABEL] for pod in pods if _is_ready(pod)),

@@ -1,4 +1,4 @@
-"""The gate's limits and both IP families, with real sockets in this process."""
+"""The admission filter's limits and both IP families, with real sockets in this process."""
 
 import asyncio
 import socket
@@ -39,7 +39,7 @@ class Guarded:
 
     async def until(self, *, waiting, admitted=0, refused=0):
         def has_counts():
-            assert (self.table.gate.pending, len(self.throttler.connections), self.refused) == (
+            assert (self.table.admission.pending, len(self.throttler.connections), self.refused) == (
                 waiting,
                 admitted,
                 refused,
@@ -54,7 +54,7 @@ async def guarded(request):
     yield (made := Guarded(getattr(request, "param", "127.0.0.1")))
     for writer in made.writers:
         writer.transport.abort()
-    made.table.gate.tick(monotonic() + UNLINKED_WAIT_SECONDS, linked_since=None)
+    made.table.admission.tick(monotonic() + UNLINKED_WAIT_SECONDS, linked_since=None)
     made.table.drop("id")
 
 
@@ -78,9 +78,9 @@ async def test_a_caller_waits_until_a_leader_has_had_time_to_name_it(guarded, li
     await guarded.until(waiting=1)
     linked_since = None if linked_after is None else before + linked_after
 
-    guarded.table.gate.tick(before + refused_after - 0.01, linked_since=linked_since)
+    guarded.table.admission.tick(before + refused_after - 0.01, linked_since=linked_since)
     assert guarded.refused == 0
-    guarded.table.gate.tick(monotonic() + refused_after, linked_since=linked_since)
+    guarded.table.admission.tick(monotonic() + refused_after, linked_since=linked_since)
     assert guarded.refused == 1
 
 
