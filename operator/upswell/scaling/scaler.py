@@ -160,6 +160,9 @@ class Scaler:
     def is_warming(self, *, now: float) -> bool:
         return self._warming_since is not None and now < self._warm_at(self._warming_since)
 
+    def has_full_window(self, *, now: float) -> bool:
+        return self._warming_since is None or now >= self._warming_since + self.settings.stable_window
+
     def cap_peak(self, most: int) -> None:
         """Panic keeps what it had, not what it once asked for in vain."""
         self.strategy.cap_peak(most)

@@ -92,17 +92,17 @@ class ScalerSet:
         step = self._bounded(step, state)
         return Decision(state, self._granted(step, state), metric, step.replicas)
 
-    def needed_now(self, wanted: int, *, now: float) -> int:
+    def needed_now(self, wanted: int, *, current: int, now: float) -> int:
         """How many of the wanted pods the load fills, in either window. What cannot be measured counts as filled.
 
-        The panic window alone dips by chance, and a pod would then be given up only to be asked for again.
+        The panic window alone dips by chance, and a pod would then be given up only to be asked for again. So does
+        a window that is not full yet, and the `current` pods count as filled until it is.
         """
         if any(scaler.is_blind(now=now) for scaler in self.scalers.values()):
             return wanted
-        return min(
-            wanted,
-            max(pods_for(max(it.stable or 0, it.panic or 0), it.settings.target) for it in self.scalers.values()),
-        )
+        filled = max(pods_for(max(it.stable or 0, it.panic or 0), it.settings.target) for it in self.scalers.values())
+        is_known = all(scaler.has_full_window(now=now) for scaler in self.scalers.values())
+        return min(wanted, filled if is_known else max(filled, current))
 
     def permits_sleep(self, *, now: float, is_early: bool = False) -> bool:
         """Idleness overrides the windows, but not an external source that is busy or blind.

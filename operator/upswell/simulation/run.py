@@ -197,8 +197,8 @@ class Operator:
         decided = self.decide(second, current=current, ready=ready, now=now)
         return current if decided is None else decided
 
-    def needed_now(self, wanted: int) -> int:
-        return self.scaler_set.needed_now(wanted, now=self._clock)
+    def needed_now(self, wanted: int, *, current: int) -> int:
+        return self.scaler_set.needed_now(wanted, current=current, now=self._clock)
 
     def permits_early_sleep(self) -> bool:
         return not self.scaler_set.spec.min_replicas and self.scaler_set.permits_sleep(now=self._clock, is_early=True)

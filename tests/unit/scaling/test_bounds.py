@@ -87,9 +87,17 @@ def test_only_the_pods_that_the_load_fills_are_needed_unless_it_cannot_be_read()
     revision = ScalerSet(spec(behavior={"scaleDownDelay": "5m"}))
     run(revision, range(100), 80, replicas=8)
     run(revision, range(100, 106), 20, replicas=8)
-    assert revision.needed_now(8, now=105) == 8
+    assert revision.needed_now(8, current=8, now=105) == 8
     wanted = run(revision, range(106, 170), 20, replicas=8).wanted
-    assert (wanted, revision.needed_now(wanted, now=169), revision.needed_now(wanted, now=180)) == (8, 2, 8)
+    assert (wanted, *(revision.needed_now(wanted, current=8, now=now) for now in (169, 180))) == (8, 2, 8)
+
+
+def test_no_pod_is_spare_until_the_stable_window_is_full():
+    scalers = ScalerSet(spec(behavior={"scaleDownDelay": "5m"}))
+    run(scalers, range(30), 20, replicas=8)
+    assert scalers.needed_now(8, current=8, now=29) == 8
+    run(scalers, range(30, 62), 20, replicas=8)
+    assert scalers.needed_now(8, current=8, now=61) == 2
 
 
 @pytest.mark.parametrize(

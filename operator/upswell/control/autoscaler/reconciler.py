@@ -265,7 +265,7 @@ class AutoscalerReconciler:
         state, spec, wanted = decision.state, scalers.spec, decision.wanted
         # The last pod of a target that nothing could wake is as good as a minReplicas.
         floor = max(spec.min_replicas, not (spec.can_wake and state.wakeable))
-        needed = scalers.needed_now(wanted, now=time.monotonic())
+        needed = scalers.needed_now(wanted, current=state.current, now=time.monotonic())
         needed = min(wanted, max(1, needed) + state.replacing) if state.replacing else needed
         demand = Demand(wanted, needed, min(floor, wanted), state.current, await self._selector.can_choose(target))
         self._caches.pools.note_demand(self.autoscaler, demand)

@@ -64,7 +64,7 @@ class SimulatedMember:
         if any(seen := fleet.run_second(second)):
             self._active_at = now
         if (decided := self._operator.decide(seen, current=current, ready=ready, now=now)) is not None:
-            self._decided, self._needed = decided, self._operator.needed_now(decided)
+            self._decided, self._needed = decided, self._operator.needed_now(decided, current=current)
         spec = self._operator.scaler_set.spec
         # A held request wakes it, and keeps it awake, without waiting for the next decision.
         self.wanted = max(self._decided, bool(spec.activation and spec.max_replicas and any(seen)))
