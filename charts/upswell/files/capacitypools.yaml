@@ -113,6 +113,11 @@ spec:
                       pods:
                         description: Its pods that are on the pool's nodes, and are not stopping.
                         type: integer
+                      podSize:
+                        description: >-
+                          What one pod asks for, if the target is neither a Deployment nor a StatefulSet. It keeps such a member
+                          in the pool while it has no pod.
+                        type: number
                 recentYields:
                   description: The last 10 pods that members gave up, oldest first.
                   type: array

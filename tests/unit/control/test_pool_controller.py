@@ -8,6 +8,7 @@ import pytest
 from support import specs
 from support.placement import models, objects
 from support.placement.objects import GPU
+from upswell.cache import targets
 from upswell.cache.caches import Caches
 from upswell.cache.pools import Demand
 from upswell.control.interfaces import SleepView
@@ -18,7 +19,7 @@ from upswell.control.sharding.shards import Shards
 from upswell.kube.errors import ApiError, Unreachable
 from upswell.kube.fence import Fence
 from upswell.kube.informer import Identity
-from upswell.kube.resources import AUTOSCALERS, CAPACITY_POOLS, DEPLOYMENTS, PODS, STATEFUL_SETS
+from upswell.kube.resources import AUTOSCALERS, CAPACITY_POOLS, DEPLOYMENTS, PODS, REPLICA_SETS, STATEFUL_SETS
 
 CREATED = "2020-01-01T00:00:00Z"
 WAITING = SleepView(wants_pod=True, can_hold=True, held_since=0.0)
@@ -55,7 +56,12 @@ class World:
             watched=(),
             view_sleep=lambda autoscaler: self.views.get(autoscaler.identity.name, SleepView()),
         )
-        metadata = {"name": "gpus", "uid": "gpus", "generation": 1, "creationTimestamp": CREATED}
+        self.generation = 0
+        self.edit_pool(**spec)
+
+    def edit_pool(self, **spec):
+        self.generation += 1
+        metadata = {"name": "gpus", "uid": "gpus", "generation": self.generation, "creationTimestamp": CREATED}
         self.watches.put(
             CAPACITY_POOLS, {"metadata": metadata, "spec": {"resource": GPU, "namespaces": ["default"], **spec}}
         )
@@ -121,15 +127,31 @@ class World:
         self.now += after
         if not self.controller.divisions:
             self.controller._divide_all(self.now)
-        targets = list(self.controller._targets.values())
-        for target in targets:
+        known = list(self.controller._targets.values())
+        for target in known:
             await target.refresh()
-        await self.controller._templates.refresh(targets)
+        await self.controller._templates.refresh(known)
         for name, demand in self.demands.items():
             if self.grant(name):
                 self.caches.pools.note_demand(self.autoscalers[name], demand)
         self.controller._divide_all(self.now)
         return {name: grant.pods if (grant := self.grant(name)) else "any" for name in self.autoscalers}
+
+    async def divide_having_read_only(self, name):
+        controller = self.controller
+        controller._divide_all(self.now)
+        await controller._templates.refresh([controller._targets[self.autoscalers[name]]])
+        controller._divide_all(self.now)
+        return self.grant(name).pods
+
+    def change_owner(self):
+        ownership = self.controller._ownership
+        for pool in self.caches.pools:
+            pool.stored_status = pool.status
+        fence = ownership.shards.held.pop(0)
+        ownership.changed()
+        ownership.shards.held[0] = fence
+        ownership.changed()
 
     def grant(self, name):
         return self.caches.pools.grant_of(self.autoscalers[name])
@@ -212,16 +234,59 @@ async def test_only_a_lasting_refusal_of_its_template_lets_a_target_scale_by_its
     assert await world.divide() == {"a": 2}
 
 
-async def test_a_new_owner_grants_nothing_until_it_has_read_every_member():
-    world = World(4, limit=2)
+@pytest.mark.parametrize("before", ["no division", "another owner", "a fault", "other namespaces", "a stale view"])
+async def test_nothing_is_granted_until_every_member_has_been_read(before):
+    world = World(4, limit=2, namespaces=["other" if before == "other namespaces" else "default"])
     world.member("a", 2, wanted=2)
     world.member("b", 0, wanted=0, view=WAITING)
-    controller = world.controller
-    controller._divide_all(world.now)
-    await controller._templates.refresh([controller._targets[world.autoscalers["b"]]])
-    controller._divide_all(world.now)
-    assert world.grant("b").pods is None
+    if before != "no division":
+        await world.divide()
+    if before in ("another owner", "a stale view"):
+        world.change_owner()
+    if before == "a stale view":
+        world.watches.states[PODS].synced, world.error = False, Unreachable()
+        await world.divide()
+        await world.divide(after=31)
+        world.watches.states[PODS].synced, world.error = True, None
+    if before == "a fault":
+        world.edit_pool(limit=-1)
+        await world.divide()
+        await world.divide()
+    if before in ("a fault", "other namespaces"):
+        world.edit_pool(limit=2)
+    assert await world.divide_having_read_only("b") is None
     assert (await world.divide())["b"] == 0
+
+
+async def test_a_new_owner_waits_for_a_members_controller_to_catch_up():
+    world = World(20, limit=3)
+    world.member("a", 2, wanted=2)
+    world.member("b", 0, wanted=0)
+    await world.divide()
+    world.change_owner()
+    world.deploy("a", 2, lags=True)  # It may have been 3 a moment ago.
+    world.views["b"] = WAITING
+    assert (await world.divide())["b"] is None
+    world.deploy("a", 2)
+    assert (await world.divide())["b"] == 1
+
+
+async def test_a_member_that_is_known_only_by_its_pods_stays_one_at_zero_under_a_new_owner(monkeypatch):
+    monkeypatch.setitem(targets._WATCHED, ("apps/v1", "ReplicaSet"), REPLICA_SETS)
+    world = World(4, limit=2)
+    world.member("a", 1, wanted=1)
+    world.autoscale("other", "ReplicaSet")
+    scale = {"metadata": {"uid": "other"}, "spec": {"replicas": 1}, "status": {"selector": "app=other"}}
+    world.objects[REPLICA_SETS.path("default", "other", "scale")] = scale
+    world.objects[PODS.path("default", "other-0")] = objects.pod("other-0", {GPU: "1"}, on="n1")
+    world.start("other", 0)
+    assert await world.divide() == {"a": 1, "other": 1}
+
+    world.change_owner()
+    world.end("other-0")
+    scale["spec"]["replicas"], world.demands["other"] = 0, Demand(3, 3, 0, 0, chooses_pods=True)
+    await world.divide()
+    assert await world.divide() == {"a": 1, "other": 1}
 
 
 @pytest.mark.parametrize(("members", "at_first"), [([{"name": "default/a"}], None), ([], 1)])

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +18,7 @@ from upswell.control.installations import Installations
 from upswell.control.interfaces import Placer, SleepView
 from upswell.control.pools.division import Division
 from upswell.control.pools.members import TrackedMember
-from upswell.control.pools.templates import Templates
+from upswell.control.pools.templates import PodShape, Templates
 from upswell.control.recorder import Recorder
 from upswell.control.sharding.ownership import Ownership
 from upswell.kube.client import Json, KubeClient
@@ -64,8 +64,6 @@ class PoolController:
         self._templates = Templates(client, caches)
         self._targets: dict[Autoscaler, Target] = {}
         self._members: dict[tuple[Pool, Autoscaler], TrackedMember] = {}
-        self._awaited_until: dict[Pool, float] = {}
-        """For each pool that we have yet to divide, how long we wait to know all of its members."""
         self._has_new_target = asyncio.Event()
         self._divided_at = -math.inf
         caches.autoscalers.subscribe(self._pools.forget)
@@ -94,13 +92,14 @@ class PoolController:
             del self._members[key]
             self._pools.forget(key[1])
         # The next owner may change their counts, so they are read again if they come back.
-        self._targets = {it: target for it, target in self._targets.items() if self._ownership.of_autoscaler(it)}
+        for autoscaler in [it for it in self._targets if not self._ownership.of_autoscaler(it)]:
+            del self._targets[autoscaler]
+            self._pools.forget(autoscaler)
         self._templates.retain(self._targets.values())
         self._pools.changed.set()
 
     def _drop(self, pool: Pool) -> None:
         del self.divisions[pool]
-        self._awaited_until.pop(pool, None)
         pool.status = {}  # Another replica will write a newer one.
 
     async def _keep_dividing(self) -> None:
@@ -129,15 +128,16 @@ class PoolController:
         members = self._find_members(sound, now)
         is_current = self._placer.synced and self._caches.pod_watch.synced and self._pools.synced
         for pool in pools:
-            if pool not in self.divisions:
-                self.divisions[pool], self._awaited_until[pool] = self._new_division(pool), now + _BLIND_SECONDS
+            division = self.divisions[pool] = self.divisions.get(pool) or self._new_division(pool)
             if (problem := problems[pool]) or pool.parsed.spec is None:
+                division.generation = division.waiting_since = None
                 self._describe(pool, {}, problem or _STALE)
-            elif is_current and not self._awaits_members(pool, pool.parsed.spec, now):
-                self._awaited_until.pop(pool, None)
-                self._describe(pool, *self.divisions[pool].divide(pool.parsed.spec, members[pool], now))
-            elif not is_current and now - self._divided_at > _BLIND_SECONDS:
-                self._describe(pool, pool.status, _STALE)
+            elif not is_current:
+                division.waiting_since = None
+                if now - self._divided_at > _BLIND_SECONDS:
+                    self._describe(pool, pool.status or pool.stored_status, _STALE)
+            elif not self._awaits_members(division, pool.parsed.spec, now):
+                self._describe(pool, *division.divide(pool.parsed.spec, members[pool], now))
         if is_current:
             self._divided_at = now
         else:
@@ -191,6 +191,7 @@ class PoolController:
         for pool, spec in pools:
             for namespace in spec.namespaces:
                 by_namespace.setdefault(namespace, []).append((pool, spec))
+        stored_shapes = dict(entry for pool, spec in pools for entry in _stored_shapes(pool, spec))
         for autoscaler in self._caches.autoscalers:
             # kopf can deliver a new one before our own watch does, and it must not be exempt when that catches up.
             namespace = autoscaler.identity.namespace
@@ -205,7 +206,7 @@ class PoolController:
                 if self._templates.is_unknown(target):
                     self._pools.forget(autoscaler)
                     continue
-                shape = self._templates.get(target)
+                shape = self._templates.get(target) or stored_shapes.get(str(autoscaler))
                 if shape and (
                     home := next((it for it, spec in by_namespace[namespace] if shape.belongs_to(spec)), None)
                 ):
@@ -217,16 +218,18 @@ class PoolController:
         self._targets = targets
         return found
 
-    def _awaits_members(self, pool: Pool, spec: PoolSpec, now: float) -> bool:
-        """A new owner that left a member out would not count its pods, and would give their share to the others.
+    def _awaits_members(self, division: Division, spec: PoolSpec, now: float) -> bool:
+        """After a change of owner or of spec, a member that was left out would lose its pods' share to the others.
 
-        A target that cannot be read holds the pool up only if the last owner had it as a member.
+        A target that cannot be read, or whose controller may still create pods for an earlier count, holds the pool
+        up only if status has it as a member.
         """
-        if now >= self._awaited_until.get(pool, -math.inf):
+        if division.generation == division.pool.generation:
             return False
-        earlier = {member["name"] for member in pool.stored_status.get("members", ())}
-        return any(
-            target not in self._templates or (str(autoscaler) in earlier and self._templates.has_failed(target))
+        division.waiting_since = division.waiting_since or now
+        earlier = {member["name"] for member in division.pool.stored_status.get("members", ())}
+        return now - division.waiting_since < _BLIND_SECONDS and any(
+            target not in self._templates or (str(autoscaler) in earlier and self._templates.is_unsettled(target))
             for autoscaler, target in self._targets.items()
             if autoscaler.identity.namespace in spec.namespaces
         )
@@ -273,3 +276,10 @@ class PoolController:
                     except Exception as error:
                         await failures.back_off(f"the status of the CapacityPool {pool.identity.name}", error)
             await asyncio.sleep(_STATUS_SECONDS)
+
+
+def _stored_shapes(pool: Pool, spec: PoolSpec) -> Iterator[tuple[str, PodShape]]:
+    """Status is all that a new owner has of a member that has neither a template nor a pod."""
+    for member in pool.stored_status.get("members", ()):
+        if size := member.get("podSize"):
+            yield member["name"], PodShape.asking_for(member["name"].partition("/")[0], spec.resource, size)

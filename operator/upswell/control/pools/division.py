@@ -16,6 +16,7 @@ from upswell.capacity.allocator import allocate
 from upswell.capacity.model import Allocation, Member, Supply, Transfer
 from upswell.control.interfaces import SleepView
 from upswell.control.pools.members import TrackedMember
+from upswell.control.pools.templates import HAVE_TEMPLATES
 from upswell.control.recorder import Recorder
 from upswell.kube.client import Json
 from upswell.placement.cluster import Cluster
@@ -47,6 +48,10 @@ class Division:
     ) -> None:
         self.pool = pool
         self.is_contended = False
+        self.generation: int | None = None
+        """That of the pool at its last division, if it has been sound since."""
+        self.waiting_since: float | None = None
+        """Since when its members have been awaited."""
         self.yields = Counter[str]()
         """By cause."""
         self._caches, self._cluster, self._recorder, self._view = caches, cluster, recorder, view
@@ -55,6 +60,7 @@ class Division:
 
     def divide(self, spec: PoolSpec, tracked: Sequence[TrackedMember], now: float) -> tuple[Json, Condition]:
         """Returns the figures for status, and whether the pool is sound."""
+        self.generation, self.waiting_since = self.pool.generation, None
         nodes = [info for info in self._cluster.node_infos() if _is_in_pool(info, spec)]
         free, releasing, stopping = self._take_stock(spec.resource, nodes, tracked, now)
         members = [it.describe(spec.resource, self._caches, self._view(it.autoscaler), now) for it in tracked]
@@ -85,7 +91,9 @@ class Division:
         figures = {
             "capacity": _amount(capacity),
             "used": _amount(used),
-            "members": [_entry(it, it.wanted if is_idle else allocation.granted[it.name]) for it in members],
+            "members": [
+                _entry(it, by_name[it.name], it.wanted if is_idle else allocation.granted[it.name]) for it in members
+            ],
             "recentYields": self._recent,
         }
         return figures, _soundness(spec, has_nodes=bool(nodes), floors=floors, capacity=capacity)
@@ -251,8 +259,9 @@ def _amount(thousandths: int) -> int | float:
     return thousandths // ONE if thousandths % ONE == 0 else thousandths / ONE
 
 
-def _entry(member: Member, granted: int) -> Json:
-    return {"name": member.name, "wanted": member.wanted, "granted": granted, "pods": len(member.pods)}
+def _entry(member: Member, tracked: TrackedMember, granted: int) -> Json:
+    entry = {"name": member.name, "wanted": member.wanted, "granted": granted, "pods": len(member.pods)}
+    return entry if tracked.target.ref.identity[:2] in HAVE_TEMPLATES else entry | {"podSize": _amount(member.size)}
 
 
 def _soundness(spec: PoolSpec, *, has_nodes: bool, floors: int, capacity: int) -> Condition:

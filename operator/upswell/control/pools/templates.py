@@ -20,7 +20,7 @@ from upswell.placement.pods import PodRecord, read_pod
 from upswell.placement.taints import Toleration
 from upswell.placement.verdicts import Fit
 
-_HAVE_TEMPLATES = (("apps", "Deployment"), ("apps", "StatefulSet"))
+HAVE_TEMPLATES = (("apps", "Deployment"), ("apps", "StatefulSet"))
 _AT_ONCE = 8
 _PATIENCE_SECONDS = 10.0
 """A target whose template we are refused may be a member, and keeps its count for this long.
@@ -52,6 +52,12 @@ class PodShape:
         constraints = replace(constraints, tolerations=(*constraints.tolerations, *added))
         key = repr((record.usage, constraints, namespace if record.usage.affects_other_nodes else ""))
         return cls(record, constraints, template["spec"].get("priorityClassName"), key, is_ordered)
+
+    @classmethod
+    def asking_for(cls, namespace: str, resource: str, amount: float) -> Self:
+        """A pod of which nothing else is known, so that no node is ruled out for it."""
+        container = {"name": "", "resources": {"requests": {resource: str(amount)}}}
+        return cls.of(namespace, {"spec": {"containers": [container], "tolerations": [{"operator": "Exists"}]}})
 
     def belongs_to(self, spec: PoolSpec) -> bool:
         affinity = self.constraints.node_affinity
@@ -96,9 +102,10 @@ class Templates:
         reading = self._known.get(target)
         return reading is None or (reading.shape is None and time.monotonic() < reading.unknown_until)
 
-    def has_failed(self, target: Target) -> bool:
-        """Whether it is unknown because it could not be read, and not because it does not exist."""
-        return self.is_unknown(target) and target in self._known and math.isfinite(self._known[target].retry_at)
+    def is_unsettled(self, target: Target) -> bool:
+        """Whether it is to be read again, because it could not be read or its controller had not caught up."""
+        reading = self._known[target]
+        return math.isfinite(reading.retry_at) and (reading.shape is not None or self.is_unknown(target))
 
     def has_caught_up(self, target: Target) -> bool:
         """Whether the target's controller has acted on the latest count. Only the kinds with templates show that."""
@@ -123,7 +130,7 @@ class Templates:
         return reading is None or reading.version != self._version(target) or time.monotonic() >= reading.retry_at
 
     def _version(self, target: Target) -> object:
-        if target.scale is None or target.ref.identity[:2] in _HAVE_TEMPLATES:
+        if target.scale is None or target.ref.identity[:2] in HAVE_TEMPLATES:
             return target.scale and (target.scale.uid, target.version, target.writes)
         return min((pod.name for pod in target.workload(self._caches.pods).pods), default="")
 
@@ -152,7 +159,7 @@ class Templates:
 
     async def _shape(self, target: Target, version: object) -> tuple[PodShape | None, bool]:
         """With whether its controller has caught up."""
-        if target.ref.identity[:2] in _HAVE_TEMPLATES:
+        if target.ref.identity[:2] in HAVE_TEMPLATES:
             spec = (body := await target.read_whole())["spec"]
             is_ordered = spec.get("podManagementPolicy") == "OrderedReady"
             return PodShape.of(target.namespace, spec["template"], is_ordered=is_ordered), is_observed(body)
