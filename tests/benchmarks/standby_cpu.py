@@ -37,10 +37,10 @@ async def measure(count, seconds, selector):
             return round(1000 * (sum(operator.cpu_times()[:2]) - before) / (time.monotonic() - began), 1)
 
         spec = {"metricsSources": [pod_source("hits_total", 100, path="/cgi-bin/metrics")]}
-        resters = (
+        workloads = (
             StandbyWorkload(tenant, it).create(server(it, SMALL), selector, spec=spec, after="30m") for it in names
         )
-        await asyncio.gather(*resters)
+        await asyncio.gather(*workloads)
         return {
             "targets": count,
             "awake_millicores": await millicores("Awake"),

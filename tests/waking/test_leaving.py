@@ -16,6 +16,7 @@ from upswell.kube.resources import DEPLOYMENTS, SERVICES
 from upswell.link.messages import SERVER_NAME
 from upswell.sandbox.credentials import self_signed
 from upswell.sandbox.processes import free_port
+from waking.shipping import RolloutDriver, template, traffic
 from waking.sleeper import own_tenant, workload
 from waking.standby import HOOKS, StandbyWorkload
 
@@ -140,18 +141,49 @@ async def test_a_leader_that_is_killed_during_standby_changes_nothing(outage, te
 
 @side_by_side
 async def test_a_pod_on_standby_is_restored_whatever_becomes_of_its_autoscaler(outage, tenant):
-    resters = await asyncio.gather(
+    workloads = await asyncio.gather(
         *(StandbyWorkload(tenant, it).create(**HOOKS) for it in ("edited", "deleted", "forgotten"))
     )
-    await asyncio.gather(*(it.rests(server="10m") for it in resters))
+    await asyncio.gather(*(it.rests(server="10m") for it in workloads))
     await tenant.edit("edited", activation={"standby": None})
     async with outage():
         await tenant.delete("deleted")
         await tenant.delete("forgotten")
         await tenant.kube.delete(SERVICES.path(tenant.namespace, "forgotten"))
 
-    for web in resters:
+    for web in workloads:
         await web.is_whole(server="100m")
         assert (await web.calls())[-1] == "POST resume"
     await slice_is_gone(tenant, "deleted")
-    assert [await web.work() for web in resters[:2]] == [web.pod_name for web in resters[:2]]
+    assert [await web.work() for web in workloads[:2]] == [web.pod_name for web in workloads[:2]]
+
+
+@side_by_side
+async def test_a_revision_whose_autoscaler_is_invalid_keeps_its_traffic_through_a_restart(outage, tenant):
+    web, split = RolloutDriver(tenant), {"one": 50, "other": 50}
+    for name in split:
+        await tenant.kube.create(DEPLOYMENTS.path(tenant.namespace), workload(name, version=name))
+        await tenant.activate(name, service="web", idleAfter="1h")
+    await web.create(traffic=[{"revision": name, "percent": percent} for name, percent in split.items()])
+    await web.serves(split)
+    night = {"name": "night", "timezone": "Nowhere/Nothing", "startTime": "01:00", "endTime": "02:00", "minReplicas": 1}
+    await tenant.edit("one", schedules=[night])
+    await tenant.condition("ValidSpec", "InvalidSpec", "one")
+    async with outage():
+        await web.edit(maxSurge=2)  # Status then shows when the next operator has looked at it.
+    await web.serves(split)
+    assert (await web.versions(30)).keys() == split.keys()
+
+
+@side_by_side
+async def test_the_revisions_of_an_invalid_set_keep_their_own_ports_through_a_restart(outage, tenant):
+    web, split = RolloutDriver(tenant), {"web-1": 50, "web-2": 50}
+    await web.create(template=template("v1"), ports=[{"port": 80, "targetPort": 8000}])
+    await web.serves({"web-1": 100})
+    entries = [{"revision": "web-1", "percent": 50}, {"latest": True, "percent": 50}]
+    await web.edit(template=template("v2", port=9000), ports=[{"port": 80, "targetPort": 9000}], traffic=entries)
+    await web.serves(split)
+    async with outage():
+        await web.edit(autoscaling={"maxReplica": 3})
+    await web.has_reason("InvalidSpec")
+    assert (traffic(await web.until(bool)), (await web.versions(30)).keys()) == (split, {"v1", "v2"})

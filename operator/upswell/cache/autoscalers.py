@@ -42,6 +42,8 @@ class Autoscaler:
     generation: int
     parsed: Parsed
     stored_status: Json
+    target: TargetRef | None = None
+    """What it names, even if the rest of its spec is invalid."""
     labels: dict[str, str] = field(default_factory=dict)
     annotations: dict[str, str] = field(default_factory=dict)
     deleting: bool = False
@@ -165,6 +167,7 @@ class AutoscalerCache:
         else:
             self._release(autoscaler)
             autoscaler.generation, autoscaler.parsed = generation, parsed
+        autoscaler.target = parsed.spec.scale_target_ref if parsed.spec else _named_target(body)
         autoscaler.labels, autoscaler.annotations = labels, annotations
         autoscaler.stored_status, autoscaler.deleting = status, "deletionTimestamp" in metadata
         if claim := autoscaler.claim:
@@ -250,3 +253,10 @@ class AutoscalerCache:
         self._listed.pop((resource.api_version, *identity[:2]), None)
         self._note_namesakes(identity)
         self.drop(identity.uid)
+
+
+def _named_target(body: Json) -> TargetRef | None:
+    try:
+        return TargetRef.model_validate((body.get("spec") or {}).get("scaleTargetRef"))
+    except ValueError:
+        return None

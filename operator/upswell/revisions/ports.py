@@ -26,12 +26,16 @@ def annotation(ports: Sequence[SetPort], before: str, template: Mapping[str, Any
 @functools.lru_cache(maxsize=1024)
 def ports_of_revision(ports: tuple[SetPort, ...], text: str) -> tuple[SetPort, ...]:
     """The spec's ports, with the targets that the revision's annotation has for those of the same name or number."""
-    kept = _read(text)[1]
+    kept = kept_ports(text)
     targets = {it.name: it.target_port for it in kept} | {it.port: it.target_port for it in kept}
     return tuple(
         port.model_copy(update={"target_port": targets.get(port.name) or targets.get(port.port) or port.target_port})
         for port in ports
     )
+
+
+def kept_ports(text: str) -> tuple[SetPort, ...]:
+    return _read(text)[1]
 
 
 def _dumped(ports: Sequence[SetPort]) -> list[dict[str, Any]]:

@@ -96,6 +96,21 @@ def test_a_rejection_outlives_a_leader_and_ends_when_it_is_overruled_or_asked_fo
     assert world.stored.traffic == {"v2": 100}
 
 
+@pytest.mark.parametrize(("failure_rate", "at_last"), [(0, {"v2": 100}), (1, {"v1": 100})])
+def test_a_move_stands_still_under_an_owner_that_has_seen_no_valid_spec(failure_rate, at_last):
+    world = World(need=8)
+    world.ship("v2", failure_rate=failure_rate)
+    while not world.splits:
+        world.tick()
+    world.new_leader()
+    world.is_spec_known = False
+    world.run(700)
+    assert (world.stored.traffic, world.rejection("v2")) == ({"v1": 95, "v2": 5}, None)
+    world.is_spec_known = True
+    world.settle()
+    assert world.stored.traffic == at_last
+
+
 def test_a_canary_that_begins_to_fail_much_later_is_still_rejected():
     world = World(need=4)
     world.ship("v2", {"v1": 50, "v2": 50})

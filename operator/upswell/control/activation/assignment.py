@@ -12,7 +12,7 @@ from upswell.cache.revision_sets import RevisionSet
 from upswell.cache.services import Key, ServiceCache
 from upswell.kube.resources import SERVICES
 from upswell.revisions.ports import ANNOTATION as PORTS_ANNOTATION
-from upswell.revisions.ports import ports_of_revision
+from upswell.revisions.ports import kept_ports, ports_of_revision
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,8 +128,9 @@ def _without_service(
     autoscaler: Autoscaler, revision_set: RevisionSet, known: ServiceConfig | None
 ) -> ServiceConfig | None:
     (_, name, uid), spec, set_spec = autoscaler.identity, autoscaler.parsed.spec, revision_set.parsed.spec
-    ports = set_spec.ports if set_spec else (known.ports or ()) if known else ()
-    ports = ports_of_revision(ports, autoscaler.annotations.get(PORTS_ANNOTATION, ""))
+    annotation = autoscaler.annotations.get(PORTS_ANNOTATION, "")
+    ports = set_spec.ports if set_spec else (known.ports or ()) if known else kept_ports(annotation)
+    ports = ports_of_revision(ports, annotation)
     usual = Activation(service=revision_set.identity.name)
     if spec:
         is_ours = spec.activation is None or spec.activation.service == usual.service
@@ -141,8 +142,8 @@ def _without_service(
     # A slip in an edit must not take a revision's route away.
     if known and known.autoscaler_uid == uid:
         return replace(known, autoscaler=None, ports=ports)
-    deployment = TargetRef(kind="Deployment", name=name)
-    return ServiceConfig(uid, deployment, usual, ports=ports) if SET_LABEL in autoscaler.labels else None
+    target = TargetRef(kind="Deployment", name=name) if SET_LABEL in autoscaler.labels else autoscaler.target
+    return ServiceConfig(uid, target, usual, ports=ports) if target else None
 
 
 def _may_want(autoscaler: Autoscaler | None, service: str) -> bool:

@@ -78,6 +78,8 @@ class Observer:
     ) -> Revision | None:
         spec, view = autoscaler.spec_now if autoscaler else None, view or RevisionView()
         ref = spec.scale_target_ref if spec else TargetRef(kind="Deployment", name=name) if is_made else None
+        if ref is None and autoscaler and name not in self._targets:  # Its spec turned invalid under an earlier owner.
+            ref = autoscaler.target
         if ref:
             self._targets[name] = self._caches.targets.get(self._namespace, ref)
         if (target := self._targets.get(name)) is None or not (autoscaler or is_made):

@@ -127,6 +127,7 @@ class RevisionSetReconciler:
             latest=asked.latest,
             made=frozenset(made),
             is_current=view.is_confirmed and self._caches.pod_watch.synced and self._sets.synced,
+            is_spec_known=self._spec is not _DEFAULTS,
         )
         plan = self._rollout.step(stored, observed, now)
         fields = status.stored_fields(plan.stored, asked.tags) | {"latestRevision": asked.latest}
