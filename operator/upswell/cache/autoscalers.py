@@ -92,9 +92,12 @@ class Autoscaler:
         return part.role_name if part and part.mode is RoleMode.POOL else None
 
     @property
-    def claim(self) -> TargetKey | None:
-        spec = self.parsed.spec
-        return (self.identity.namespace, *spec.scale_target_ref.identity) if spec and not self.deleting else None
+    def target_key(self) -> TargetKey | None:
+        return (self.identity.namespace, *self.target.identity) if self.target else None
+
+    @property
+    def claims_target(self) -> bool:
+        return self.parsed.spec is not None and not self.deleting
 
     @property
     def precedence(self) -> tuple[str, bool, int]:
@@ -120,7 +123,7 @@ class AutoscalerCache:
         self._on_change = on_change
         self._on_drop: list[Callable[[Autoscaler], None]] = []
         self._by_uid: dict[str, Autoscaler] = {}
-        self._claims: dict[TargetKey, set[Autoscaler]] = {}
+        self._by_target: dict[TargetKey, set[Autoscaler]] = {}
         self._listed: dict[ObjectKey, tuple[str, int]] = {}
         self._has_all = False
         subscriptions = [
@@ -170,8 +173,8 @@ class AutoscalerCache:
         autoscaler.target = parsed.spec.scale_target_ref if parsed.spec else _named_target(body)
         autoscaler.labels, autoscaler.annotations = labels, annotations
         autoscaler.stored_status, autoscaler.deleting = status, "deletionTimestamp" in metadata
-        if claim := autoscaler.claim:
-            self._claims.setdefault(claim, set()).add(autoscaler)
+        if key := autoscaler.target_key:
+            self._by_target.setdefault(key, set()).add(autoscaler)
         self._on_change()
         return autoscaler
 
@@ -203,11 +206,12 @@ class AutoscalerCache:
 
     def older_rival(self, autoscaler: Autoscaler, *, by_role: bool = True) -> Autoscaler | None:
         """The other autoscaler that acts on this one's target, if there is one. Roles can have one each."""
-        rivals = self._claims.get(autoscaler.claim, set()) if autoscaler.claim else set()
-        if len(rivals) < 2:
+        naming = self._by_target.get(autoscaler.target_key, ()) if autoscaler.target_key else ()
+        if len(naming) < 2 or not autoscaler.claims_target:
             return None
+        rivals = (it for it in naming if it.claims_target and self.exists(it))
         acting: list[Autoscaler] = []
-        for rival in sorted({autoscaler, *filter(self.exists, rivals)}, key=lambda it: it.precedence):
+        for rival in sorted({autoscaler, *rivals}, key=lambda it: it.precedence):
             is_role = by_role and rival.role is not None
             senior = next((it for it in acting if not is_role or it.role in (None, rival.role)), None)
             if rival is autoscaler:
@@ -216,8 +220,9 @@ class AutoscalerCache:
                 acting.append(rival)
         return None
 
-    def claiming(self, namespace: str, target: TargetRef) -> Collection[Autoscaler]:
-        return self._claims.get((namespace, *target.identity), ())
+    def naming(self, namespace: str, target: TargetRef) -> Collection[Autoscaler]:
+        """Including those that are invalid or being deleted."""
+        return self._by_target.get((namespace, *target.identity), ())
 
     def named(self, namespace: str, name: str) -> Autoscaler | None:
         """Only one of our own kind."""
@@ -228,10 +233,10 @@ class AutoscalerCache:
         return self._listed.get(autoscaler.key, ("", 0))[0] == autoscaler.identity.uid
 
     def _release(self, autoscaler: Autoscaler) -> None:
-        if claim := autoscaler.claim:
-            self._claims[claim].discard(autoscaler)
-            if not self._claims[claim]:
-                del self._claims[claim]
+        if key := autoscaler.target_key:
+            self._by_target[key].discard(autoscaler)
+            if not self._by_target[key]:
+                del self._by_target[key]
 
     def _note_namesakes(self, identity: Identity) -> None:
         their_uid, _ = self._listed.get((AIBRIX_AUTOSCALERS.api_version, *identity[:2]), ("", 0))

@@ -96,6 +96,17 @@ def test_rivals_on_a_target_and_the_revisions_of_a_set_share_a_shard():
     assert [replica.owns(it) for it in ("other", "chat-1", "rival", "chat-2")] == [True, True, True, False]
 
 
+@pytest.mark.parametrize("labels", [None, {SET_LABEL: "chat"}])
+def test_a_revision_and_its_route_stay_in_the_sets_shard_when_its_autoscaler_turns_invalid(labels):
+    replica, spec = Replica("a", {}, [shard("chat")]), specs.autoscaler(name="blue-server")["spec"]
+    replica.see(REVISION_SETS, "chat", {"traffic": [{"revision": "blue", "percent": 100}]})
+    replica.see(AUTOSCALERS, "blue", spec | {"maxReplica": 3}, labels)
+    blue = replica.caches.autoscalers.named("default", "blue")
+    assert (blue.parsed.spec, blue.target.name) == (None, "blue-server")
+    assert replica.owns("blue")
+    assert replica.ownership.of_target("default", blue.target)
+
+
 MOVES = {
     "a RevisionSet": (REVISION_SETS, {"traffic": [{"revision": "blue", "percent": 100}]}, shard("chat")),
     "a pool": (CAPACITY_POOLS, {"resource": "example.com/gpu", "namespaces": ["default"]}, hashed("chat", COUNT)),

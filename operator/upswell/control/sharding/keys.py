@@ -29,8 +29,8 @@ def find_overrides(caches: Caches, count: int) -> dict[str, int]:
     overrides = {namespace: hashed(pool, count) for namespace, pool in first_of_linked(pools).items()}
     by_namespace = defaultdict[str, dict[str, int]](dict)
     for autoscaler, revision_set in _unmarked_revisions(caches):
-        namespace, spec = autoscaler.identity.namespace, autoscaler.parsed.spec
-        key = f"{namespace}/{spec.scale_target_ref.name if spec else autoscaler.identity.name}"
+        namespace = autoscaler.identity.namespace
+        key = f"{namespace}/{(autoscaler.target or autoscaler.identity).name}"
         by_namespace[namespace].setdefault(key, hashed(f"{namespace}/{revision_set}", count))
     room = _MOST_BYTES
     for size, namespace in sorted((sum(map(len, it)), key) for key, it in by_namespace.items() if key not in overrides):

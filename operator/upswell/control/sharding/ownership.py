@@ -93,15 +93,15 @@ class Ownership:
 
     def _key_of(self, autoscaler: Autoscaler) -> tuple[str, str, str]:
         """Its namespace, the name that is hashed, and that of its target."""
-        (namespace, name, _), spec = autoscaler.identity, autoscaler.parsed.spec
-        if spec is None:
+        namespace, name, _ = autoscaler.identity
+        if autoscaler.target is None:
             return namespace, autoscaler.labels.get(SET_LABEL, name), name
-        return self._key_of_target(namespace, spec.scale_target_ref)
+        return self._key_of_target(namespace, autoscaler.target)
 
     def _key_of_target(self, namespace: str, target: TargetRef) -> tuple[str, str, str]:
         """A target that a RevisionSet has made is hashed by the set's name."""
-        claiming = self._caches.autoscalers.claiming(namespace, target)
-        sets = (name for it in claiming if (name := it.labels.get(SET_LABEL)))
+        naming = self._caches.autoscalers.naming(namespace, target)
+        sets = (name for it in naming if (name := it.labels.get(SET_LABEL)))
         return namespace, min(sets, default=target.name), target.name
 
     def _shard(self, overrides: Overrides, namespace: str, name: str, target: str) -> int:
