@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from upswell.api.autoscaler import GROUP
+from upswell.api.clock import parse_timestamp
 from upswell.kube.client import Json, KubeClient
 from upswell.kube.errors import ignoring
 from upswell.kube.informer import Identity, Informer
@@ -22,10 +23,19 @@ class Lease:
     """One version of a Lease."""
 
     body: Json
+    written_at: float
+    """By the API server's clock, in whole seconds."""
     seen_at: float = field(default_factory=time.monotonic)
     """When this process first saw it. The times in a Lease are from other clocks, and are never compared with ours."""
     is_deleted: bool = False
     """Deleting a Lease does not end its holder's term, so it is remembered."""
+
+    @classmethod
+    def of(cls, body: Json) -> "Lease":
+        """The managed fields are half of a Lease's memory, and the API server keeps them if a write has none."""
+        metadata = dict(body["metadata"])
+        times = [parse_timestamp(it["time"]) for it in metadata.pop("managedFields", ()) if "time" in it]
+        return cls(body | {"metadata": metadata}, max(times, default=0))
 
     @property
     def holder(self) -> str:
@@ -41,7 +51,7 @@ class Lease:
         return int(self.body["metadata"]["resourceVersion"])
 
     def deleted(self) -> "Lease":
-        return self if self.is_deleted else Lease(self.body, is_deleted=True)
+        return self if self.is_deleted else replace(self, seen_at=time.monotonic(), is_deleted=True)
 
 
 class Leases:
@@ -69,14 +79,16 @@ class Leases:
     async def read(self, name: str, known: Lease | None = None) -> Lease | None:
         """Ask the API server. It returns `known` if that is still the latest."""
         with ignoring(404):
-            lease = Lease(await self._client.get(LEASES.path(self.namespace, name), timeout=_CALL_TIMEOUT, retry=False))
+            lease = Lease.of(
+                await self._client.get(LEASES.path(self.namespace, name), timeout=_CALL_TIMEOUT, retry=False)
+            )
             return known if known and known.version == lease.version else lease
         return known.deleted() if known else None
 
     async def list(self, names: Collection[str]) -> Sequence[Lease]:
         path, params = LEASES.path(self.namespace), {"labelSelector": self.selector}
         found = await self._client.get(path, params, timeout=_CALL_TIMEOUT, retry=False)
-        return [Lease(body) for body in found["items"] if body["metadata"]["name"] in names]
+        return [Lease.of(body) for body in found["items"] if body["metadata"]["name"] in names]
 
     async def write(
         self,
@@ -99,12 +111,12 @@ class Leases:
         metadata["labels"] = metadata.get("labels", {}) | {INSTALLATION: self._label}
         body = {"metadata": metadata, "spec": spec | {"holderIdentity": holder}}
         method, path = ("PUT", LEASES.path(self.namespace, name)) if exists else ("POST", LEASES.path(self.namespace))
-        lease = Lease(await self._client.request(method, path, body=body, timeout=_CALL_TIMEOUT, retry=False))
+        lease = Lease.of(await self._client.request(method, path, body=body, timeout=_CALL_TIMEOUT, retry=False))
         self.last_written = lease.version
         return lease
 
     def _changed(self, body: Json) -> None:
-        known, lease = self._seen.get(name := body["metadata"]["name"]), Lease(body)
+        known, lease = self._seen.get(name := body["metadata"]["name"]), Lease.of(body)
         if known is None or known.is_deleted or known.version != lease.version:
             self._seen[name] = lease
             self.changes.notify()

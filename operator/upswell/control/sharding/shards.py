@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from upswell.api.autoscaler import GROUP
-from upswell.api.clock import parse_timestamp
 from upswell.api.text import counted
 from upswell.control.sharding.leases import Lease, Leases
 from upswell.control.sharding.membership import Member, Membership
@@ -105,6 +104,7 @@ class ShardClaimer:
     async def _step(self) -> bool:
         identity, members = self._membership.identity, self._membership.members()
         seen = [self._leases.get(name) for name in self._names]
+        self._overtaken = {number: lease for number, lease in self._overtaken.items() if lease is seen[number]}
         self._drop([number for number, claim in self._claims.items() if _is_lost(claim, seen[number], identity)])
         living = {it.identity for it in members}
         if not (self._membership.fence.held and self._leases.watch.synced() and identity in living):
@@ -115,7 +115,7 @@ class ShardClaimer:
         claims = [
             number
             for number, lease in enumerate(seen)
-            if (number not in self._overtaken or self._overtaken[number] is not lease)
+            if number not in self._overtaken
             and self._should_claim(number, lease, is_wanted=wanted[number] == identity, living=living)
         ]
         await self._release(surplus)
@@ -141,7 +141,7 @@ class ShardClaimer:
         if base and (text := base.annotations.get(_HISTORY)):
             # The API server dated both writes, so the replicas' clocks need not agree.
             with contextlib.suppress(ValueError):
-                self._histories.unpack(base64.b64decode(text), age=max(0, _written_at(claim) - _written_at(base)))
+                self._histories.unpack(base64.b64decode(text), age=max(0, claim.written_at - base.written_at))
         membership = self._membership
         fence = Fence(lambda: membership.allowance() if membership.identity == identity else 0, is_open=True)
         self._shards.held.setdefault(number, fence)
@@ -185,11 +185,6 @@ def _takers(members: Sequence[Member]) -> list[str]:
 
 def _is_lost(claim: Lease, seen: Lease | None, identity: str) -> bool:
     return claim.holder != identity or (seen is not None and seen.version > claim.version and seen.holder != identity)
-
-
-def _written_at(lease: Lease) -> float:
-    """In whole seconds."""
-    return max(parse_timestamp(it["time"]) for it in lease.body["metadata"].get("managedFields", ()))
 
 
 async def _each(numbers: Iterable[int], work: Callable[[int], Awaitable[None]]) -> None:
