@@ -32,7 +32,7 @@ class _Allocator:
         self._budget_now = self._budget_later - sum(supply.releasing.values())
         self._beyond_nodes = self._budget_later - self._rooms.free_later.total()
         """The part of the limit that only new nodes could fill."""
-        self._unpromised = self._budget_now - sum(it.pending * it.size for it in members if not it.is_stuck)
+        self._unpromised = self._budget_now - sum(it.pending * it.size for it in members)
         """The part of the limit that no pod holds or could take before its member has been told otherwise."""
         self._givers: set[str] = set()
         self._have_room: set[str] = set()
@@ -49,7 +49,7 @@ class _Allocator:
         heapq.heapify(wants)
         by_name = {member.name: member for member in self._members}
         while wants:
-            claim, *_, name = heapq.heappop(wants)
+            _, claim, *_, name = heapq.heappop(wants)
             member = by_name[name]
             if name not in self._givers and self._grant(member, claim) and self._granted[name] < member.wanted:
                 heapq.heappush(wants, self._want(member))
@@ -59,10 +59,13 @@ class _Allocator:
             allowed = {it.name: max(allowed[it.name], min(it.floor, it.wanted)) for it in self._members}
         return Allocation(granted, allowed, self._transfers, self._have_room)
 
-    def _want(self, member: Member) -> tuple[Claim, bool, float, str]:
-        """Of equal claims, one whose pod is on its way comes first, and then the longest wait."""
-        ordinal = self._granted[member.name] + 1
-        return claims.claim_of(member, ordinal), ordinal > member.replicas, -member.waited, member.name
+    def _want(self, member: Member) -> tuple[bool, Claim, bool, float, str]:
+        """Of equal claims, one whose pod is on its way comes first, and then the longest wait.
+
+        A stuck pod may start after all. So it counts towards a given limit, and gets only what the others leave.
+        """
+        ordinal, is_last = self._granted[member.name] + 1, member.is_stuck and self._supply.is_limit_given
+        return is_last, claims.claim_of(member, ordinal), ordinal > member.replicas, -member.waited, member.name
 
     def _grant(self, member: Member, claim: Claim) -> bool:
         if not member.is_stuck:
@@ -128,11 +131,9 @@ class _Allocator:
         if self._budget_later < member.size or not (is_waiting or self._beyond_nodes >= member.size):
             return False
         self._granted[member.name] = ordinal
-        if is_waiting:
-            self._allowed[member.name] += 1
-        elif self._budget_now >= member.size and not self._could_take_awaited(member, only_larger=False):
+        if is_waiting or (self._budget_now >= member.size and not self._could_take_awaited(member, only_larger=False)):
             self._allow_new(member)
-        if not is_waiting:  # A stuck pod must not keep the others from what is free.
+        if self._supply.is_limit_given or not is_waiting:  # A stuck pod must not keep the others from what is free.
             self._beyond_nodes -= member.size
             self._budget_later -= member.size
             self._budget_now -= member.size

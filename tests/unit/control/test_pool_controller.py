@@ -344,6 +344,38 @@ async def test_no_more_room_is_made_for_a_member_that_did_not_use_the_last(repli
     assert await world.divide() == {"a": 0, "b": 1}, "it may still try for free room"
 
 
+async def test_a_pod_that_is_stuck_counts_towards_a_limit_until_its_count_has_been_lowered():
+    world = World(20, limit=1)
+    world.member("a", 0, wanted=0)
+    world.member("b", 0, wanted=1, replicas=1, view=WAITING)
+    await world.divide()
+    await world.divide(after=31)
+    assert await world.divide() == {"a": 0, "b": 1}
+    world.views["a"] = WAITING
+    assert await world.divide() == {"a": 0, "b": 0}
+    world.member("b", 0, wanted=0, view=WAITING)
+    await world.divide(after=3)
+    assert await world.divide(after=3) == {"a": 1, "b": 0}
+
+
+async def test_two_members_that_are_stuck_do_not_wait_for_the_same_part_of_a_limit():
+    world = World(20, limit=1)
+    for name in "ab":
+        world.member(name, 0, wanted=0, view=WAITING, priorityClassName="missing")
+    await world.divide()
+    assert sum((await world.divide()).values()) == 1
+
+
+async def test_a_member_keeps_its_room_while_its_controller_is_behind():
+    world = World(1)
+    world.member("a", 0, wanted=0)
+    world.member("b", 0, wanted=1, replicas=1, view=WAITING, lags=True)
+    await world.divide()
+    await world.divide(after=31)
+    world.views["a"] = WAITING
+    assert await world.divide() == {"a": 0, "b": 1}
+
+
 async def test_nothing_is_taken_for_a_pod_whose_priority_class_is_missing():
     world = World(1)
     world.member("a", 1, wanted=1, view=IDLE)

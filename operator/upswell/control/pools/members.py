@@ -141,15 +141,19 @@ class TrackedMember:
         self._last_allowed = allowed
         for uid, times in self._times.items():
             times.leaving_since = (times.leaving_since or now) if uid in leaving else None
-        self._unused_since = (self._unused_since or now) if has_unused_room and not self._awaits_own_pod else None
+        is_excused = self._awaits_own_pod or self._is_controller_behind(now)
+        self._unused_since = (self._unused_since or now) if has_unused_room and not is_excused else None
         if self._unused_since and now - self._unused_since > _STUCK_SECONDS:
             self._unused_since, self._stuck_until = None, now + _STUCK_FOR_SECONDS
 
     def _still_ordered(self, workload: Workload, now: float) -> int:
         """A controller that lags acts on each count in turn, even on one that we have lowered again since."""
-        earlier = self._ordered if now - self._lagged_at < _REPLICA_SET_SECONDS else 0
+        earlier = self._ordered if self._is_controller_behind(now) else 0
         self._ordered = max(earlier, self.replicas if len(workload.pods) < self.replicas else 0)
         return self._ordered
+
+    def _is_controller_behind(self, now: float) -> bool:
+        return now - self._lagged_at < _REPLICA_SET_SECONDS
 
     @property
     def _awaits_own_pod(self) -> bool:
