@@ -184,7 +184,7 @@ class ServiceCache:
             await subscription.completed()
 
     def our_slice(self, key: Key, *, is_secondary: bool = False) -> Slice | None:
-        """A slice of an earlier Service of the same name is left to the garbage collector."""
+        """Never that of an earlier Service of the same name."""
         uid = self.services[key].identity.uid if key in self.services else ""
         found = self._ours.get(key, {}).get(slice_name(key[1], uid, is_secondary=is_secondary))
         return found if found and found.service_uid == uid else None
@@ -193,6 +193,15 @@ class ServiceCache:
         """Oldest first, which decides between two that name one port."""
         found = [(key, ours) for key in self._ours if (ours := self.our_slice(key))]
         return dict(sorted(found, key=lambda entry: entry[1].created))
+
+    def orphaned_slices(self) -> list[tuple[Identity, str]]:
+        """The names of our slices whose Service the watch does not show, each with that Service."""
+        return [
+            (Identity(*key, ours.service_uid), name)
+            for key, slices in self._ours.items()
+            for name, ours in slices.items()
+            if key not in self.services or self.services[key].identity.uid != ours.service_uid
+        ]
 
     def has_oldest_claim(self, key: Key, port: int) -> bool:
         """A tenant can write a slice that names another's port, and the two Services may be on different replicas."""

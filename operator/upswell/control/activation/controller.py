@@ -18,6 +18,7 @@ from upswell.cache.revision_sets import RevisionSet
 from upswell.cache.services import Key, ServiceCache
 from upswell.control.activation.assignment import ServiceConfig, assign, revision_key
 from upswell.control.activation.observer import Listers
+from upswell.control.activation.orphans import delete_if_orphaned
 from upswell.control.activation.reconciler import ActivationReconciler
 from upswell.control.activation.route import Route
 from upswell.control.activation.router import Router
@@ -313,6 +314,14 @@ class ActivationController:
             await asyncio.sleep(_STRAY_SECONDS / 5)
             with contextlib.suppress(KubeError):
                 await self._remove_strays()
+            with contextlib.suppress(KubeError):
+                await self._remove_orphaned_slices()
+
+    async def _remove_orphaned_slices(self) -> None:
+        for service, name in self._services.orphaned_slices():
+            find_fence = functools.partial(self._ownership.of_name, service.namespace, service.name)
+            if self._covers(service.namespace) and find_fence():
+                await run_fenced(find_fence, functools.partial(delete_if_orphaned, self._context.client, service, name))
 
     async def _remove_strays(self) -> None:
         """Delete a first pod whose autoscaler has since turned to another target, or dropped its activation."""
