@@ -21,7 +21,7 @@ async def restore_selector(
 
     That happens if its selector could match other pods, or would make Kubernetes overwrite hand-written Endpoints.
     """
-    body = await _read(client, SERVICES, service)
+    body = await read_current(client, SERVICES, service)
     if not body or body["spec"].get("selector"):
         return True
     # A Service can only ask for exact values, so any other requirement is narrowed to the value that the pod has.
@@ -30,7 +30,7 @@ async def restore_selector(
     exact = {it.key: labels[it.key] for it in selector.requirements if it.key in labels}
     if not exact or any(it.key not in exact for it in selector.requirements) or not selector.matches(exact):
         return False
-    if _is_hand_written(await _read(client, ENDPOINTS, service), await kubernetes_slices(client, service)):
+    if _is_hand_written(await read_current(client, ENDPOINTS, service), await kubernetes_slices(client, service)):
         return False
     await _write(client, body, {"selector": exact}, json.dumps(exact, sort_keys=True))
     return True
@@ -38,7 +38,7 @@ async def restore_selector(
 
 async def remove_selector(client: KubeClient, service: Identity) -> None:
     """Take off the selector that we gave. From one that has become the user's, only the annotation goes."""
-    body = await _read(client, SERVICES, service)
+    body = await read_current(client, SERVICES, service)
     if body and ADDED_SELECTOR in body["metadata"].get("annotations", ()):
         await _write(client, body, {"selector": None} if has_our_selector(body) else {}, None)
 
@@ -48,8 +48,8 @@ async def clear_stale_endpoints(client: KubeClient, service: Identity) -> None:
 
     The slices that mirror the Endpoints go with them. If a selector comes back meanwhile, Kubernetes makes all anew.
     """
-    endpoints, slices = await _read(client, ENDPOINTS, service), await kubernetes_slices(client, service)
-    body = await _read(client, SERVICES, service)
+    endpoints, slices = await read_current(client, ENDPOINTS, service), await kubernetes_slices(client, service)
+    body = await read_current(client, SERVICES, service)
     if not body or body["spec"].get("selector"):
         return
     stale = [(ENDPOINTS, endpoints)] if endpoints.get("subsets") and not _is_hand_written(endpoints, slices) else []
@@ -75,7 +75,7 @@ def _writer(body: Json, field: str) -> str | None:
     return next((it["manager"] for it in body["metadata"].get("managedFields", ()) if field in it["fieldsV1"]), None)
 
 
-async def _read(client: KubeClient, resource: Resource, service: Identity) -> Json:
+async def read_current(client: KubeClient, resource: Resource, service: Identity) -> Json:
     """Empty if it is gone, or is a later Service of the same name."""
     with ignoring(404):
         body = await client.get(resource.path(service.namespace, service.name))

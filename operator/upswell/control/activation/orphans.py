@@ -6,6 +6,7 @@ name, it can miss the deletion. Proxies would then send some of the new Service'
 
 import logging
 
+from upswell.control.service_selector import read_current
 from upswell.kube.client import KubeClient
 from upswell.kube.errors import ignoring
 from upswell.kube.informer import Identity
@@ -16,9 +17,8 @@ log = logging.getLogger(__name__)
 
 async def delete_if_orphaned(client: KubeClient, service: Identity, slice_name: str) -> None:
     """Our watch may be behind, so the Service is read again."""
-    with ignoring(404):
-        if Identity.of(await client.get(SERVICES.path(service.namespace, service.name))) == service:
-            return
+    if await read_current(client, SERVICES, service):
+        return
     with ignoring(404):
         await client.delete(ENDPOINT_SLICES.path(service.namespace, slice_name))
         log.info("deleted the EndpointSlice %s in %s, as its Service is gone", slice_name, service.namespace)

@@ -182,7 +182,7 @@ class ActivationReconciler:
     def _follows_requests_alone(self) -> bool:
         """A schedule, a pool and a RevisionSet can each want a pod, or none, without an event."""
         autoscaler = self.config.autoscaler
-        if autoscaler is None or (autoscaler.spec_now and autoscaler.spec_now.schedules):
+        if autoscaler is None or ((spec := autoscaler.spec_now) and spec.schedules):
             return False
         return not (self.config.parents or self._context.caches.pools.covers(self.router.key[0]))
 

@@ -191,7 +191,7 @@ class PoolController:
         for pool, spec in pools:
             for namespace in spec.namespaces:
                 by_namespace.setdefault(namespace, []).append((pool, spec))
-        stored_shapes = dict(entry for pool, spec in pools for entry in _stored_shapes(pool, spec))
+        stored_sizes = dict(entry for pool, spec in pools for entry in _stored_sizes(pool, spec))
         for autoscaler in self._caches.autoscalers:
             # kopf can deliver a new one before our own watch does, and it must not be exempt when that catches up.
             namespace = autoscaler.identity.namespace
@@ -206,7 +206,9 @@ class PoolController:
                 if self._templates.is_unknown(target):
                     self._pools.forget(autoscaler)
                     continue
-                shape = self._templates.get(target) or stored_shapes.get(str(autoscaler))
+                shape = self._templates.get(target)
+                if shape is None and (size := stored_sizes.get(str(autoscaler))):
+                    shape = PodShape.asking_for(namespace, *size)
                 if shape and (
                     home := next((it for it, spec in by_namespace[namespace] if shape.belongs_to(spec)), None)
                 ):
@@ -278,8 +280,8 @@ class PoolController:
             await asyncio.sleep(_STATUS_SECONDS)
 
 
-def _stored_shapes(pool: Pool, spec: PoolSpec) -> Iterator[tuple[str, PodShape]]:
+def _stored_sizes(pool: Pool, spec: PoolSpec) -> Iterator[tuple[str, tuple[str, float]]]:
     """Status is all that a new owner has of a member that has neither a template nor a pod."""
     for member in pool.stored_status.get("members", ()):
         if size := member.get("podSize"):
-            yield member["name"], PodShape.asking_for(member["name"].partition("/")[0], spec.resource, size)
+            yield member["name"], (spec.resource, size)
