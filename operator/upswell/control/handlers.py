@@ -1,4 +1,7 @@
-"""Every kopf handler. They only record and enqueue: none writes, or returns a result for kopf to store."""
+"""Every kopf handler. They only record and enqueue: none writes, or returns a result for kopf to store.
+
+An event's object is emptied once it has been handled, so a handler may keep its parts but not the object itself.
+"""
 
 from typing import Any, cast
 

@@ -6,8 +6,9 @@ This is the only module that uses kopf's private names: two classes, and the nam
 import asyncio
 import logging
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Collection
-from typing import Any
+from typing import Any, cast
 
 import kopf
 from kopf._cogs.structs.credentials import Vault
@@ -15,6 +16,7 @@ from kopf._core.reactor.inventory import ResourceMemories, ResourceMemory
 
 from upswell.api.autoscaler import GROUP
 from upswell.control.kopf_connection import KopfProgress, connect
+from upswell.kube.client import Json
 from upswell.kube.credentials import Credentials
 from upswell.kube.informer import WATCH_SECONDS
 from upswell.kube.resources import Resource
@@ -44,9 +46,14 @@ class _NoDiffBase(kopf.DiffBaseStorage):
 class _NoMemories(ResourceMemories):
     """kopf would keep a record of each object, and for ever if it misses the deletion. Our handlers need none."""
 
-    async def recall(self, *args: Any, **options: Any) -> ResourceMemory:
+    async def recall(self, raw_body: kopf.RawBody, **options: Any) -> ResourceMemory:
         options["ephemeral"] = True
-        return await super().recall(*args, **options)
+        memory = await super().recall(raw_body, **options)
+        # kopf leaves each event's whole object in a cycle, and in a worker that idles for seconds. After a list or a
+        # stalled watch that is hundreds at once, and Python rarely gives back the memory of such a pile. The record
+        # ends when the event has been handled, so the object is emptied then.
+        weakref.finalize(memory, cast(Json, raw_body).clear)
+        return memory
 
 
 def _new_settings() -> kopf.OperatorSettings:

@@ -44,7 +44,7 @@ async def _keep_collecting_young() -> None:
     while True:
         await asyncio.sleep(rest)
         is_idle, started = gc.get_count()[0] < _FEW_OBJECTS, time.thread_time()
-        # kopf leaves each event's whole object in a cycle. Python rarely gives back the memory of such a pile.
+        # Each of kopf's events leaves cycles, and Python rarely gives back the memory of a pile of them.
         gc.collect(1)
         # Among many autoscalers it mostly scans readings that the next second replaces anyway, so it comes less often.
         rest = max(_IDLE_REST if is_idle else _YOUNG_REST, (time.thread_time() - started) / _YOUNG_CPU_SHARE)

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 import weakref
 
 import kopf
@@ -58,6 +59,25 @@ async def test_kopf_keeps_nothing_of_an_object_so_a_missed_deletion_leaks_nothin
     async with running_kopf(host) as running:
         await eventually(all_are_forgotten, interval=0.5)
         assert not running.done()
+
+
+async def test_a_burst_of_events_is_let_go_without_waiting_for_the_garbage_collector(kube, namespace):
+    host, bodies, names = new_host(kube, namespace, AUTOSCALERS, SERVICE_ACCOUNTS), [], set()
+
+    @kopf.on.event("v1", "serviceaccounts", registry=host.registry)
+    async def note(event, **_):
+        bodies.append(event["object"])
+        names.add(event["object"]["metadata"]["name"])
+
+    created = {f"account-{number}" for number in range(20)}
+    gc.disable()
+    try:
+        async with running_kopf(host):
+            for name in created:
+                await kube.create(SERVICE_ACCOUNTS.path(namespace), {"metadata": {"name": name}})
+            await eventually(lambda: created <= names and not any(bodies))
+    finally:
+        gc.enable()
 
 
 async def test_a_watcher_that_fails_takes_the_others_with_it_and_none_is_kept(cluster, namespace, monkeypatch, caplog):
