@@ -46,7 +46,8 @@ class _Claims:
     by_link: dict[Link, _Claim] = field(default_factory=dict)
     owner: Link | None = None
     orphaned_at: float = -math.inf
-    lost_epoch: int = 0
+    least_epoch: int = 0
+    """While it has no owner, a claim with a lower one is a former owner's."""
 
 
 class Owners:
@@ -67,7 +68,7 @@ class Owners:
         self._table.admission.sources.unfollow(link.source_keys)
         for route_id, claims in self._routes.items():
             if (claim := claims.by_link.pop(link, None)) and claims.owner is link:
-                claims.lost_epoch = claim.route.epoch
+                claims.least_epoch = claim.route.epoch
                 self._elect(route_id, claims)
         self._check_coverage()
 
@@ -128,12 +129,21 @@ class Owners:
             self._table.retire(route_id)
         else:
             del claims.by_link[link]
+            if claims.owner is link:
+                self._exclude_revoked(claims, living={peer.identity for peer in link.peers})
             self._elect(route_id, claims)
+
+    def _exclude_revoked(self, claims: _Claims, living: set[str]) -> None:
+        """An owner that hands a route on may have had it from a frozen replica, whose link is still open."""
+        for link, claim in claims.by_link.items():
+            if link.identity not in living:
+                claims.least_epoch, link.synced = max(claims.least_epoch, claim.route.epoch + 1), None
+                self._check_coverage()
 
     def _elect(self, route_id: str, claims: _Claims) -> None:
         now = monotonic()
         claims.orphaned_at = now if claims.owner else claims.orphaned_at
-        least = claims.lost_epoch if now - claims.orphaned_at < _EPOCH_SECONDS else 0
+        least = claims.least_epoch if now - claims.orphaned_at < _EPOCH_SECONDS else 0
         eligible = [link for link, claim in claims.by_link.items() if claim.epoch >= least]
         owner = max(reversed(eligible), key=lambda link: claims.by_link[link].epoch, default=None)
         if owner is claims.owner:
@@ -142,7 +152,7 @@ class Owners:
         if entry := self._table.entries.get(route_id):
             entry.route_serial = entry.grant_serial = 0  # Each replica counts its own.
         if owner:
-            claims.lost_epoch, claim = 0, claims.by_link[owner]
+            claims.least_epoch, claim = 0, claims.by_link[owner]
             self._set_route(owner, claim.route)
             if claim.grant:
                 self._amend(owner, claim.grant)

@@ -5,7 +5,7 @@ from time import monotonic
 from upswell.activation.subset import SubsetSize
 from upswell.activator.owners import Link, Owners
 from upswell.activator.routes import RouteTable
-from upswell.link.messages import Disown, Grant, Port, Retire, Route, RoutedPod, SetRoute, Synced
+from upswell.link.messages import Disown, Grant, Peers, Port, ReplicaAddress, Retire, Route, RoutedPod, SetRoute, Synced
 
 
 class Replica:
@@ -36,6 +36,10 @@ def activator():
     table = RouteTable("127.0.0.1", linger_seconds=1, sockets=1000)
     owners = Owners(table)
     return table, owners, Replica(owners, "former", 5), Replica(owners, "later", 9)
+
+
+def peers(*names):
+    return Peers(tuple(ReplicaAddress(name, "192.0.2.9", 9000) for name in names))
 
 
 def following(table):
@@ -70,8 +74,23 @@ async def test_a_disowned_route_is_reported_to_all_and_goes_to_whoever_has_asked
     assert (former.reported, later.reported) == ({"id"}, {"id"})
     later.publish()
     former.publish()
+    later.say(peers("former", "later"))
     later.say(Disown("id"))
     assert following(table) == "former"
+
+
+async def test_a_route_that_is_handed_on_again_does_not_go_back_to_a_replica_that_has_lost_its_lease():
+    table, owners, frozen, later = activator()
+    frozen.publish()
+    frozen.say(Synced((0,), 1))
+    later.say(peers("later", "newest"))
+    later.publish()
+    later.say(Disown("id"))
+    owners.sweep(monotonic() + 5)
+    frozen.publish()
+    assert (following(table), table.entries["id"].retiring_since) == ("later", None)
+    Replica(owners, "newest", 12).publish()
+    assert following(table) == "newest"
 
 
 async def test_an_operator_of_the_first_release_is_followed_at_once_after_a_rollback():
