@@ -38,7 +38,7 @@ class World:
     def __init__(self, need=8, rps=100, gpus=math.inf, most=1000, least=0, **spec):
         self.need, self.rps, self.gpus, self.most, self.now = need, rps, gpus, most, 0.0
         self.least, self.tagged, self.noise, self.is_load_known, self.is_external = least, (), lambda: 1, True, False
-        self.stop_seconds, self.is_quota, self.has_standby, self.is_spec_known = 2, False, False, True
+        self.stop_seconds, self.is_quota, self.has_standby = 2, False, False
         self.spec = RevisionSetSpec.model_validate({"template": {}, **spec})
         self.versions = {"v1": Version(pods=[-math.inf] * min(max(least, need), most, gpus))}
         self.wanted, self.latest = {"v1": 100}, "v1"
@@ -85,7 +85,6 @@ class World:
             latest=self.latest,
             made=frozenset(revisions),
             tagged=frozenset(self.tagged),
-            is_spec_known=self.is_spec_known,
         )
         self.plan = self.rollout.step(self.stored, observed, self.now)
         if self.plan.stored.traffic != self.stored.traffic:

@@ -12,7 +12,7 @@ from support.outage import Outage
 from support.side_by_side import Crowd, side_by_side
 from support.specs import activator_source
 from upswell.activation.lifecycle import UNSEEN_SECONDS
-from upswell.kube.resources import DEPLOYMENTS, SERVICES
+from upswell.kube.resources import DEPLOYMENTS, PODS, SERVICES
 from upswell.link.messages import SERVER_NAME
 from upswell.sandbox.credentials import self_signed
 from upswell.sandbox.processes import free_port
@@ -173,6 +173,23 @@ async def test_a_revision_whose_autoscaler_is_invalid_keeps_its_traffic_through_
         await web.edit(maxSurge=2)  # Status then shows when the next operator has looked at it.
     await web.serves(split)
     assert (await web.versions(30)).keys() == split.keys()
+
+
+@side_by_side
+async def test_a_move_ends_although_the_spec_turned_invalid_before_a_restart(outage, tenant):
+    web, gated = RolloutDriver(tenant), template("v2")
+    gated["spec"]["schedulingGates"] = [{"name": "example.com/test"}]
+    await web.create(template=template("v1"), autoscaling={"minReplicas": 1}, maxSurge=2)
+    await web.serves({"web-1": 100})
+    await web.edit(template=gated)
+    await web.has_pods({"web-1": 1, "web-2": 1})
+    async with outage():
+        await web.edit(autoscaling={"maxReplica": 3}, maxSurge=7)
+        for pod in (await tenant.kube.get(PODS.path(tenant.namespace)))["items"]:
+            path = PODS.path(tenant.namespace, pod["metadata"]["name"])
+            await tenant.kube.patch(path, {"spec": {"schedulingGates": None}})
+    status = await web.until(lambda status: traffic(status) == {"web-2": 100} and "move" not in status)
+    assert (status["moveSettings"]["maxSurge"], await web.versions(3)) == (2, {"v2": 3})
 
 
 @side_by_side

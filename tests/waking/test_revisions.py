@@ -256,8 +256,9 @@ async def test_what_is_changed_or_deleted_by_hand_comes_back_even_while_a_templa
     await web.serves({"web-1": 100})
     await kube.patch(path, {"spec": {"maxReplicas": 2}})
     await eventually(is_as_made)
-    await web.edit(template=template("v2", container={"imagePulPolicy": "Never"}))
+    await web.edit(template=template("v2", container={"imagePulPolicy": "Never"}), autoRollback=False)
     await web.has_reason("InvalidSpec")
+    assert (await web.until(bool))["moveSettings"]["autoRollback"]
     await kube.delete(path)
     await eventually(is_as_made)
     await tenant.serves("v1")

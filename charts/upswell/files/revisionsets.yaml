@@ -149,6 +149,22 @@ spec:
                 latestRevision:
                   description: The revision of the present template.
                   type: string
+                moveSettings:
+                  description: The settings that moves follow, which are those of the last valid spec.
+                  type: object
+                  properties:
+                    maxSurge:
+                      description: As in the spec.
+                      x-kubernetes-int-or-string: true
+                    swapAfter:
+                      description: As in the spec.
+                      type: string
+                    progressDeadline:
+                      description: As in the spec.
+                      type: string
+                    autoRollback:
+                      description: As in the spec.
+                      type: boolean
                 previousRevision:
                   description: The revision that the last move took traffic from.
                   type: string

@@ -35,7 +35,7 @@ class Health:
         self._find_failing(records, stored.traffic, observed, now)
         verdicts = self._judge(stored.traffic, observed, now) | self._in_the_way(stored, observed)
         for name, record in records.items():
-            cause = verdicts.get(name) if observed.spec.auto_rollback and observed.is_spec_known else None
+            cause = verdicts.get(name) if observed.spec.auto_rollback else None
             if not (record.wanted or record.started):  # It was only started to try it, so it is not tried again.
                 cause = cause or self.failing.get(name)
             if cause and not record.rejected:

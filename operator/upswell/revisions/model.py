@@ -68,8 +68,6 @@ class Observed:
     """The revisions that were made from a template."""
     is_current: bool = True
     """Our view is fresh, and every activator has the split that is in force."""
-    is_spec_known: bool = True
-    """False if this owner has seen no valid spec, and `spec` is only the defaults. A move then stands still."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

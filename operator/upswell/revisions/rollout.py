@@ -55,9 +55,8 @@ class Rollout:
         self._has_moved |= traffic != before or len(traffic) > 1
         if stored.move is None or not traffic:
             return self._at_rest(replace(stored, move=None), goal, observed)
-        can_go_on = observed.is_current and observed.is_spec_known
-        self._current_at = now if can_go_on or self._current_at is None else self._current_at
-        if traffic != before or not can_go_on:
+        self._current_at = now if observed.is_current or self._current_at is None else self._current_at
+        if traffic != before or not observed.is_current:
             # A move cannot go on blind, but those that have traffic must still be able to grow.
             blind = traffic if now - self._current_at > _BLIND_SECONDS else ()
             floors = {it: Bounds(observed.revisions[it].replicas, None, "a move has been interrupted") for it in blind}

@@ -1,9 +1,11 @@
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from support.rollouts import World
+from upswell.control.revisions import status
 
 
 def test_eight_pods_move_in_steps_of_a_quarter_and_never_pass_ten():
@@ -96,19 +98,22 @@ def test_a_rejection_outlives_a_leader_and_ends_when_it_is_overruled_or_asked_fo
     assert world.stored.traffic == {"v2": 100}
 
 
-@pytest.mark.parametrize(("failure_rate", "at_last"), [(0, {"v2": 100}), (1, {"v1": 100})])
-def test_a_move_stands_still_under_an_owner_that_has_seen_no_valid_spec(failure_rate, at_last):
-    world = World(need=8)
+@pytest.mark.parametrize(
+    ("failure_rate", "auto_rollback", "at_last"), [(0, True, "v2"), (1, True, "v1"), (1, False, "v2")]
+)
+def test_a_new_owner_goes_on_with_a_move_under_the_stored_settings_while_the_spec_is_invalid(
+    failure_rate, auto_rollback, at_last
+):
+    world = World(need=8, maxSurge=1, swapAfter="1m30s", autoRollback=auto_rollback)
     world.ship("v2", failure_rate=failure_rate)
     while not world.splits:
         world.tick()
     world.new_leader()
-    world.is_spec_known = False
-    world.run(700)
-    assert (world.stored.traffic, world.rejection("v2")) == ({"v1": 95, "v2": 5}, None)
-    world.is_spec_known = True
+    valid, world.wanted = world.spec, None
+    world.spec = status.read_settings(SimpleNamespace(status=status.settings_fields(valid)))
+    assert world.spec == valid
     world.settle()
-    assert world.stored.traffic == at_last
+    assert (world.stored.traffic, world.peak) == ({at_last: 100}, 9)
 
 
 def test_a_canary_that_begins_to_fail_much_later_is_still_rejected():

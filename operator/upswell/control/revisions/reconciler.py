@@ -37,7 +37,6 @@ _OUTAGE_SECONDS = 10.0
 """A new owner or a restarted activator is no reason to stop being Ready."""
 _NEW_SERVICE_SECONDS = 2.0
 """The nodes' proxies need a moment for a new Service, and whoever waits for Ready calls it at once."""
-_DEFAULTS = RevisionSetSpec.model_construct()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -69,8 +68,6 @@ class RevisionSetReconciler:
         self._view_split, self._sets = view_split, caches.revision_sets
         self._children = Children(revision_set, client, self._sets, self._tell)
         self._observer, self._rollout = Observer(revision_set, caches, scalers), Rollout()
-        self._spec = _DEFAULTS
-        """The last valid one."""
         self._refusal: tuple[int, float, Condition] | None = None
         self._capped_at: dict[str, int] = {}
         """The weight that each revision had when a move began to cap its count."""
@@ -110,8 +107,9 @@ class RevisionSetReconciler:
             fields = status.stored_fields(replace(stored, move=None), revision_set.tags)
             await self._write(fields, generation, refusal, valid)
             return
-        self._spec = parsed.spec or self._spec
         asked = await self._carry_out(parsed.spec, generation) if parsed.spec else self._unchanged(valid)
+        is_invalid = asked.problem is not None and asked.problem.reason == conditions.INVALID.reason
+        spec = parsed.spec if parsed.spec and not is_invalid else status.read_settings(revision_set)
         revision_set.owns_service = revision_set.identity.name in self._sets.children(revision_set, SERVICES)
         made, view, now = self._children.revisions(), self._view_split(revision_set), time.monotonic()
         revisions = await self._observer.observe(self._members(stored, asked, made), made, view, now)
@@ -120,24 +118,24 @@ class RevisionSetReconciler:
             problem = Condition(False, "UnknownRevision", f"the target of {missing[0]} is missing or cannot be read")
             asked = self._unchanged(asked.problem or problem)
         observed = Observed(
-            spec=self._spec,
+            spec=spec,
             revisions=revisions,
             wanted=asked.wanted,
             tagged=frozenset(asked.tags.values()),
             latest=asked.latest,
             made=frozenset(made),
             is_current=view.is_confirmed and self._caches.pod_watch.synced and self._sets.synced,
-            is_spec_known=self._spec is not _DEFAULTS,
         )
         plan = self._rollout.step(stored, observed, now)
-        fields = status.stored_fields(plan.stored, asked.tags) | {"latestRevision": asked.latest}
+        fields = status.stored_fields(plan.stored, asked.tags) | status.settings_fields(spec)
+        fields["latestRevision"] = asked.latest
         count = self._children.count()
         is_changed = any(fields[it] != revision_set.status.get(it, []) for it in ("traffic", "revisions"))
         ready = asked.problem or status.ready(plan, asked.tags, self._unserved(view, generation, is_changed, now))
         await self._write(fields | {"revisionCount": count or None}, generation, ready, valid)
         self._apply(stored, plan, now)
         if asked.wanted is not None and observed.is_current:
-            await self._prune(plan.stored, asked, {name: revisions[name] for name in made})
+            await self._prune(spec, plan.stored, asked, {name: revisions[name] for name in made})
 
     # What the spec asks for.
 
@@ -214,10 +212,10 @@ class RevisionSetReconciler:
         named = *made, *(stored.records if is_kept else stored.traffic), *(asked.wanted or ())
         return list(dict.fromkeys(named))
 
-    async def _prune(self, stored: Stored, asked: _Asked, made: Mapping[str, Revision]) -> None:
+    async def _prune(self, spec: RevisionSetSpec, stored: Stored, asked: _Asked, made: Mapping[str, Revision]) -> None:
         in_use = {*stored.traffic, *(asked.wanted or ()), asked.latest}
         unused = sorted((name for name in made if name not in in_use), key=lambda name: name == stored.previous)
-        for name in unused[: max(0, len(unused) - self._spec.revision_history_limit)] if stored.move is None else ():
+        for name in unused[: max(0, len(unused) - spec.revision_history_limit)] if stored.move is None else ():
             if not (made[name].replicas or made[name].pods):
                 await self._children.delete_revision(name)
 

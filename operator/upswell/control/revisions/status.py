@@ -5,11 +5,14 @@ from collections.abc import Mapping
 
 from upswell.api.clock import timestamp
 from upswell.api.draft import without_nulls
+from upswell.api.revision_set import RevisionSetSpec
 from upswell.cache.revision_sets import RevisionSet
 from upswell.kube.client import Json
 from upswell.revisions.model import Move, Plan, Record, Stored
 from upswell.runtime import conditions
 from upswell.runtime.conditions import MOVING, Condition
+
+_MOVE_SETTINGS = {"max_surge", "swap_after", "progress_deadline", "auto_rollback"}
 
 
 def read_stored(revision_set: RevisionSet) -> Stored:
@@ -42,6 +45,16 @@ def stored_fields(stored: Stored, tags: Mapping[str, str]) -> Json:
         "revisions": revisions,
         "move": move,
     }
+
+
+def settings_fields(spec: RevisionSetSpec) -> Json:
+    """They are stored so that a move goes on under them while the spec is invalid, whichever replica owns it."""
+    return {"moveSettings": spec.model_dump(mode="json", by_alias=True, include=_MOVE_SETTINGS)}
+
+
+def read_settings(revision_set: RevisionSet) -> RevisionSetSpec:
+    """Only the settings of a move are the last valid spec's. What it asked for is in the stored records."""
+    return RevisionSetSpec.model_validate({"template": {}, **revision_set.status.get("moveSettings", {})})
 
 
 def describe(traffic: Mapping[str, int]) -> str:
