@@ -101,11 +101,13 @@ def is_engines_gauge(name: str) -> bool:
     return unprefixed(name) in _REQUEST_GAUGES
 
 
+@functools.lru_cache(maxsize=1024)
 def shows_running_work(name: str) -> bool:
     """Whether a gauge that no engine claims is named like a count of what the server is working on."""
     return bool(_RUNNING.search(name)) and _is_a_count(name) and not _NOT_SERVED.search(name)
 
 
+@functools.lru_cache(maxsize=1024)
 def is_request_counter(name: str) -> bool:
     return bool(_REQUEST_COUNTER.search(name)) and not _NOT_SERVED.search(name)
 

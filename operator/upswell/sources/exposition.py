@@ -31,7 +31,8 @@ _AFTER_NAME = re.compile(
 _LABEL = re.compile(rb'([^\s,="]++|%b)\s*+=\s*+(%b)|[^\s,]++' % (_QUOTED, _QUOTED))
 _TYPE_START = re.compile(rb"[ \t]*#[ \t]+TYPE[ \t]+")
 _TYPE_END = re.compile(rb"[ \t]+([a-z]++)(?!\r[^\n])")
-_NAME = re.compile(rb"^[ \t]*+([a-zA-Z_:][\w:]{0,200}+)[ \t{]", re.MULTILINE)
+_NAME = re.compile(rb"^[ \t]*+([a-zA-Z_:][\w:]{0,200}+)[ \t{].*+", re.MULTILINE)
+"""Matching the rest of the line is much quicker than looking for the next line's start at each of its bytes."""
 _LONGEST_INDENT = 64
 _NEWLINE = ord("\n")
 
@@ -148,8 +149,8 @@ def matching(series: list[Series], matchers: Iterable[Matcher]) -> list[Series]:
 
 def exported_names(page: bytes) -> set[str]:
     """The metric names on a page. A huge page gives only its first names."""
-    names = (match[1].decode() for match in _NAME.finditer(page, 0, 1024 * 1024))
-    return set(itertools.islice(dict.fromkeys(names), _MOST_NAMES))
+    names = dict.fromkeys(_NAME.findall(page, 0, 1024 * 1024))
+    return {name.decode() for name in itertools.islice(names, _MOST_NAMES)}
 
 
 def _before(page: bytes, start: int) -> bytes:
