@@ -220,7 +220,7 @@ class AutoscalerCache:
                 acting.append(rival)
         return None
 
-    def naming(self, namespace: str, target: TargetRef) -> Collection[Autoscaler]:
+    def of_target(self, namespace: str, target: TargetRef) -> Collection[Autoscaler]:
         """Including those that are invalid or being deleted."""
         return self._by_target.get((namespace, *target.identity), ())
 

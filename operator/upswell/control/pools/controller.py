@@ -130,10 +130,10 @@ class PoolController:
         for pool in pools:
             division = self.divisions[pool] = self.divisions.get(pool) or self._new_division(pool)
             if (problem := problems[pool]) or pool.parsed.spec is None:
-                division.generation = division.waiting_since = None
+                division.skip(is_sound=False)
                 self._describe(pool, {}, problem or _STALE)
             elif not is_current:
-                division.waiting_since = None
+                division.skip(is_sound=True)
                 if now - self._divided_at > _BLIND_SECONDS:
                     self._describe(pool, pool.status or pool.stored_status, _STALE)
             elif not self._awaits_members(division, pool.parsed.spec, now):
@@ -226,12 +226,11 @@ class PoolController:
         A target that cannot be read, or whose controller may still create pods for an earlier count, holds the pool
         up only if status has it as a member.
         """
-        if division.generation == division.pool.generation:
+        if not division.may_wait_for_members(now):
             return False
-        division.waiting_since = division.waiting_since or now
         earlier = {member["name"] for member in division.pool.stored_status.get("members", ())}
-        return now - division.waiting_since < _BLIND_SECONDS and any(
-            target not in self._templates or (str(autoscaler) in earlier and self._templates.is_unsettled(target))
+        return any(
+            target not in self._templates or (str(autoscaler) in earlier and self._templates.will_read_again(target))
             for autoscaler, target in self._targets.items()
             if autoscaler.identity.namespace in spec.namespaces
         )

@@ -30,6 +30,7 @@ from upswell.runtime.conditions import Condition
 log = logging.getLogger(__name__)
 
 _MOST_YIELDS = 10
+_MEMBERS_WAIT_SECONDS = 30.0
 
 
 class _Yield(NamedTuple):
@@ -48,19 +49,29 @@ class Division:
     ) -> None:
         self.pool = pool
         self.is_contended = False
-        self.generation: int | None = None
-        """That of the pool at its last division, if it has been sound since."""
-        self.waiting_since: float | None = None
-        """Since when its members have been awaited."""
         self.yields = Counter[str]()
         """By cause."""
         self._caches, self._cluster, self._recorder, self._view = caches, cluster, recorder, view
+        self._generation: int | None = None
+        """That of the pool at its last division, if it has been sound since."""
+        self._waiting_since: float | None = None
         self._under_way: dict[str, _Yield] = {}
         self._recent: list[Json] = list(pool.stored_status.get("recentYields", ()))
 
+    def skip(self, *, is_sound: bool) -> None:
+        """Note that the pool cannot be divided at present, so that the time does not count as a wait for members."""
+        self._generation, self._waiting_since = self._generation if is_sound else None, None
+
+    def may_wait_for_members(self, now: float) -> bool:
+        """True for a while before the first division under a new owner or a new spec."""
+        if self._generation == self.pool.generation:
+            return False
+        self._waiting_since = self._waiting_since or now
+        return now - self._waiting_since < _MEMBERS_WAIT_SECONDS
+
     def divide(self, spec: PoolSpec, tracked: Sequence[TrackedMember], now: float) -> tuple[Json, Condition]:
         """Returns the figures for status, and whether the pool is sound."""
-        self.generation, self.waiting_since = self.pool.generation, None
+        self._generation, self._waiting_since = self.pool.generation, None
         nodes = [info for info in self._cluster.node_infos() if _is_in_pool(info, spec)]
         free, releasing, stopping = self._take_stock(spec.resource, nodes, tracked, now)
         members = [it.describe(spec.resource, self._caches, self._view(it.autoscaler), now) for it in tracked]

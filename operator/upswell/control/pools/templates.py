@@ -102,8 +102,8 @@ class Templates:
         reading = self._known.get(target)
         return reading is None or (reading.shape is None and time.monotonic() < reading.unknown_until)
 
-    def is_unsettled(self, target: Target) -> bool:
-        """Whether it is to be read again, because it could not be read or its controller had not caught up."""
+    def will_read_again(self, target: Target) -> bool:
+        """True if it could not be read, or its controller had not caught up."""
         reading = self._known[target]
         return math.isfinite(reading.retry_at) and (reading.shape is not None or self.is_unknown(target))
 

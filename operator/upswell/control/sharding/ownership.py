@@ -100,8 +100,8 @@ class Ownership:
 
     def _key_of_target(self, namespace: str, target: TargetRef) -> tuple[str, str, str]:
         """A target that a RevisionSet has made is hashed by the set's name."""
-        naming = self._caches.autoscalers.naming(namespace, target)
-        sets = (name for it in naming if (name := it.labels.get(SET_LABEL)))
+        autoscalers = self._caches.autoscalers.of_target(namespace, target)
+        sets = (name for it in autoscalers if (name := it.labels.get(SET_LABEL)))
         return namespace, min(sets, default=target.name), target.name
 
     def _shard(self, overrides: Overrides, namespace: str, name: str, target: str) -> int:
