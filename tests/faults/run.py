@@ -20,6 +20,9 @@ from faults.tenant import NAMESPACE, POOLED, Tenant
 from support.cluster import eventually
 from upswell.kube.resources import AUTOSCALERS, DEPLOYMENTS, ENDPOINT_SLICES, PODS, REVISION_SETS, SERVICES
 
+_LONGEST_RETENTION = 600
+"""The operator remembers a deleted workload and a freed port for this long, and a longer spell leaves more of them."""
+
 
 async def run(spells, seed, folder, *, calm_seconds):
     """A spell is a series of rounds. Logs go to `folder`. It goes on after a violation, to show them all."""
@@ -172,7 +175,7 @@ class _Run:
         await self._probe("a clean hand-over")
 
     async def _look_for_leaks(self):
-        rig, deadline = self._rig, time.monotonic() + PATIENCE
+        rig, deadline = self._rig, time.monotonic() + _LONGEST_RETENTION
         least = await rig.usage()
         while any(checks.leaks(self._rests, least)) and time.monotonic() < deadline:
             await asyncio.sleep(0.37)

@@ -29,7 +29,19 @@ class Child(NamedTuple):
     is_deleted: bool
     spec: Json
     """Only a Service's is known."""
-    owner_name: str = ""
+    owner_name: str
+
+    @classmethod
+    def of(cls, resource: Resource, body: Json, owner_uid: str) -> "Child":
+        metadata = body["metadata"]
+        return cls(
+            metadata["uid"],
+            metadata.get("generation", 0),
+            metadata.get("annotations") or {},
+            "deletionTimestamp" in metadata,
+            body["spec"] if resource == SERVICES else {},
+            next(it["name"] for it in metadata["ownerReferences"] if it["uid"] == owner_uid),
+        )
 
 
 @dataclass(slots=True, eq=False)
@@ -45,6 +57,10 @@ class RevisionSet:
     """What this owner wrote last, which the watch may not show yet."""
     owns_service: bool = False
     bounds: dict[str, Bounds | None] = field(default_factory=dict)
+
+    def follow_spec(self, body: Json) -> None:
+        if (generation := body["metadata"]["generation"]) > self.generation:
+            self.generation, self.parsed = generation, parse_revision_set(body)
 
     @property
     def status(self) -> Json:
@@ -163,18 +179,10 @@ class RevisionSetCache:
     def note_child(self, resource: Resource, body: Json) -> None:
         self.forget_child(resource, identity := Identity.of(body))
         if owner := controlling_set(body):
-            metadata = body["metadata"]
             if resource == SERVICES:
                 self._on_change()
             self._owner_of[resource, *identity[:2]] = owner
-            self._children[resource, owner][identity.name] = Child(
-                identity.uid,
-                metadata.get("generation", 0),
-                metadata.get("annotations") or {},
-                "deletionTimestamp" in metadata,
-                body["spec"] if resource == SERVICES else {},
-                next(it["name"] for it in metadata["ownerReferences"] if it["uid"] == owner),
-            )
+            self._children[resource, owner][identity.name] = Child.of(resource, body, owner)
 
     def forget_child(self, resource: Resource, identity: Identity) -> None:
         if owner := self._owner_of.pop((resource, *identity[:2]), None):
@@ -189,8 +197,7 @@ class RevisionSetCache:
             self._unindex(known)
         if known is None or known.identity != identity:
             known = self._sets[identity[:2]] = RevisionSet(identity, generation, parse_revision_set(body), status)
-        elif generation > known.generation:
-            known.generation, known.parsed = generation, parse_revision_set(body)
+        known.follow_spec(body)
         known.stored_status, known.deleting = status, "deletionTimestamp" in body["metadata"]
         self._index(known)
 

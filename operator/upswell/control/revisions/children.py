@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Mapping
 
-from upswell.api.revision_set import TEMPLATE_ANNOTATION, RevisionSetSpec, revision_number, template_text
+from upswell.api.revision_set import SET_LABEL, TEMPLATE_ANNOTATION, RevisionSetSpec, revision_number, template_text
 from upswell.cache.revision_sets import Child, RevisionSet, RevisionSetCache, controlling_set
 from upswell.control.revisions import manifests
 from upswell.kube.client import JSON_PATCH, ApiError, Json, KubeClient
@@ -36,16 +36,34 @@ class Children:
         self._namespace = revision_set.identity.namespace
         self._generations: dict[str, int] = {}
         """That of each PodAutoscaler when its spec was known to be ours, by UID."""
+        self._deployments: dict[str, Child] = {}
+        self._has_listed = False
         self._synced: object = None
         self._template: tuple[RevisionSetSpec | None, str] = None, ""
 
+    async def refresh(self) -> None:
+        """Find the revisions, for the calls that follow.
+
+        One that seems to be gone loses its autoscaler and its traffic, so only the API server may say that it is. The
+        watch can lack what the last owner made, or be replaying the end of an earlier object of the same name.
+        """
+        if self._has_listed and self._deployments.keys() <= self._of(DEPLOYMENTS).keys():
+            self._deployments = self._of(DEPLOYMENTS)
+            return
+        _, name, uid = self._set.identity
+        found = await self._client.get(DEPLOYMENTS.path(self._namespace), {"labelSelector": f"{SET_LABEL}={name}"})
+        ours = (body for body in found["items"] if controlling_set(body) == uid)
+        listed = {body["metadata"]["name"]: Child.of(DEPLOYMENTS, body, uid) for body in ours}
+        self._deployments = {name: it for name, it in (self._of(DEPLOYMENTS) | listed).items() if not it.is_deleted}
+        self._has_listed = True
+
     def revisions(self) -> list[str]:
         """Oldest first."""
-        return sorted(self._of(DEPLOYMENTS), key=self._number)
+        return sorted(self._deployments, key=self._number)
 
     def count(self) -> int:
         """How many numbers have been used."""
-        return max([self._set.status.get("revisionCount", 0), *map(self._number, self._of(DEPLOYMENTS))])
+        return max([self._set.status.get("revisionCount", 0), *map(self._number, self._deployments)])
 
     def _number(self, name: str) -> int:
         return revision_number(self._set.identity.name, name) or 0
@@ -54,7 +72,7 @@ class Children:
         """The revision of the present template, which is made unless it exists. Its number is above `count`."""
         if self._template[0] is not spec:
             self._template = spec, template_text(spec.template or {})
-        text, deployments = self._template[1], self._of(DEPLOYMENTS)
+        text, deployments = self._template[1], self._deployments
         if found := next((it for it, child in deployments.items() if _template_of(child) == text), None):
             return found
         name = f"{self._set.identity.name}-{max(count, self.count()) + 1}"
@@ -68,7 +86,7 @@ class Children:
         return name
 
     async def sync_autoscalers(self, spec: RevisionSetSpec, latest: str | None) -> None:
-        autoscalers, deployments = self._of(AUTOSCALERS), self._of(DEPLOYMENTS)
+        autoscalers, deployments = self._of(AUTOSCALERS), dict(self._deployments)
         if self._synced == (inputs := (spec, latest, autoscalers, deployments.keys())):
             return
         # A later generation than the first may be an edit that was made while nobody led.
@@ -109,6 +127,7 @@ class Children:
     async def delete_revision(self, name: str) -> None:
         """The Deployment goes first, since a PodAutoscaler would be made again for it."""
         await self._delete(DEPLOYMENTS, name)
+        del self._deployments[name]
         await self._delete(AUTOSCALERS, name)
         self._tell("RevisionDeleted", f"deleted the revision {name}, which was past revisionHistoryLimit")
 
@@ -153,7 +172,7 @@ class Children:
         return self._noted(resource, body)
 
     async def _delete(self, resource: Resource, name: str) -> None:
-        if child := self._of(resource).get(name):
+        if child := (self._deployments if resource == DEPLOYMENTS else self._of(resource)).get(name):
             with ignoring(404, 409):
                 options = {"preconditions": {"uid": child.uid}, "propagationPolicy": "Background"}
                 await self._client.delete(resource.path(self._namespace, name), options)
@@ -161,7 +180,10 @@ class Children:
 
     def _noted(self, resource: Resource, body: Json) -> Child:
         self._cache.note_child(resource, body)
-        return self._cache.children(self._set, resource)[body["metadata"]["name"]]
+        child = self._cache.children(self._set, resource)[name := body["metadata"]["name"]]
+        if resource == DEPLOYMENTS:
+            self._deployments[name] = child
+        return child
 
 
 def _template_of(deployment: Child | None) -> str | None:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from upswell.api.draft import without_nulls
@@ -17,8 +17,9 @@ from upswell.control.revisions import status
 from upswell.control.revisions.children import Children, RefusedError
 from upswell.control.revisions.observer import Observer
 from upswell.control.scalers import MultiScaler
-from upswell.kube.client import Json, KubeClient
-from upswell.kube.resources import REVISION_SETS, SERVICES
+from upswell.kube.client import Json, KubeClient, KubeError
+from upswell.kube.errors import ignoring
+from upswell.kube.resources import AUTOSCALERS, REVISION_SETS, SERVICES
 from upswell.revisions.model import Observed, Plan, Revision, Stored
 from upswell.revisions.rollout import Rollout
 from upswell.runtime import conditions
@@ -84,10 +85,8 @@ class RevisionSetReconciler:
         failures, succeeded_at = RepeatFilter(), time.monotonic()
         while True:
             try:
-                if self.revision_set.written_status is None:  # The watch may lack the last owner's last write.
-                    body = await self._client.get(REVISION_SETS.path(*self.revision_set.identity[:2]))
-                    is_same = body["metadata"]["uid"] == self.revision_set.identity.uid
-                    self._sets.set_status(self.revision_set, body.get("status", {}) if is_same else {})
+                if self.revision_set.written_status is None:
+                    await self._catch_up()
                 await self._reconcile()
                 failures.is_new(None)
                 succeeded_at = time.monotonic()
@@ -98,6 +97,13 @@ class RevisionSetReconciler:
             is_split = len(self.revision_set.traffic) != 1 and self._is_awake
             await asyncio.sleep(_BUSY_SECONDS if is_split or "move" in self.revision_set.status else _RESTING_SECONDS)
 
+    async def _catch_up(self) -> None:
+        """The watch may lack the last owner's last write, and the edit that it was carrying out."""
+        body = await self._client.get(REVISION_SETS.path(*self.revision_set.identity[:2]))
+        if is_same := body["metadata"]["uid"] == self.revision_set.identity.uid:
+            self.revision_set.follow_spec(body)
+        self._sets.set_status(self.revision_set, body.get("status", {}) if is_same else {})
+
     async def _reconcile(self) -> None:
         revision_set = self.revision_set
         generation, parsed, stored = revision_set.generation, revision_set.parsed, status.read_stored(revision_set)
@@ -107,12 +113,16 @@ class RevisionSetReconciler:
             fields = status.stored_fields(replace(stored, move=None), revision_set.tags)
             await self._write(fields, generation, refusal, valid)
             return
+        await self._children.refresh()
         asked = await self._carry_out(parsed.spec, generation) if parsed.spec else self._unchanged(valid)
         is_invalid = asked.problem is not None and asked.problem.reason == conditions.INVALID.reason
         spec = parsed.spec if parsed.spec and not is_invalid else status.read_settings(revision_set)
         revision_set.owns_service = revision_set.identity.name in self._sets.children(revision_set, SERVICES)
         made, view, now = self._children.revisions(), self._view_split(revision_set), time.monotonic()
-        revisions = await self._observer.observe(self._members(stored, asked, made), made, view, now)
+        members = self._members(stored, asked, made)
+        unseen = [it for it in members if not self._caches.autoscalers.named(revision_set.identity.namespace, it)]
+        revisions = await self._observer.observe(members, made, view, now)
+        await self._require_gone(it for it in unseen if it in stored.records and it not in revisions)
         self._is_awake = any(revision.replicas for revision in revisions.values())
         if missing := [name for name in (*(asked.wanted or ()), *asked.tags.values()) if name not in revisions]:
             problem = Condition(False, "UnknownRevision", f"the target of {missing[0]} is missing or cannot be read")
@@ -211,6 +221,13 @@ class RevisionSetReconciler:
         is_kept = stored.move is not None or asked.wanted is None
         named = *made, *(stored.records if is_kept else stored.traffic), *(asked.wanted or ())
         return list(dict.fromkeys(named))
+
+    async def _require_gone(self, names: Iterable[str]) -> None:
+        """A new owner's watch can lack a user's own PodAutoscaler, which must not lose its traffic for that."""
+        for name in names:
+            with ignoring(404):
+                await self._client.get(AUTOSCALERS.path(self.revision_set.identity.namespace, name))
+                raise KubeError(f"the watch has yet to show the PodAutoscaler {name}")
 
     async def _prune(self, spec: RevisionSetSpec, stored: Stored, asked: _Asked, made: Mapping[str, Revision]) -> None:
         in_use = {*stored.traffic, *(asked.wanted or ()), asked.latest}
