@@ -10,7 +10,10 @@ from upswell.cache.autoscalers import Autoscaler
 from upswell.cache.caches import Caches
 from upswell.cache.revision_sets import RevisionSet
 from upswell.cache.services import Key, ServiceCache
-from upswell.kube.resources import SERVICES
+from upswell.kube.client import KubeClient, KubeError
+from upswell.kube.errors import ignoring
+from upswell.kube.informer import Identity
+from upswell.kube.resources import AUTOSCALERS, REVISION_SETS, SERVICES
 from upswell.revisions.ports import ANNOTATION as PORTS_ANNOTATION
 from upswell.revisions.ports import kept_ports, ports_of_revision
 
@@ -39,6 +42,8 @@ class ServiceConfig:
     """It is a RevisionSet's Service, or was one until it began to be released."""
     ports: tuple[SetPort, ...] | None = None
     """For a revision with no Service of its own, those of its RevisionSet's spec."""
+    rests_on_absence: bool = False
+    """It is released, or leaves out a revision, for lack of something that a watch might have yet to show."""
 
 
 def revision_key(namespace: str, service: str, revision: str) -> Key:
@@ -63,7 +68,12 @@ def assign(
         is_wanted = _may_want(living.get(config.autoscaler_uid), key[1])
         is_of_a_set = config.is_of_a_set or sets.is_controlled(SERVICES, *key)
         configs[key] = ServiceConfig(
-            config.autoscaler_uid, config.target, config.activation, is_wanted=is_wanted, is_of_a_set=is_of_a_set
+            config.autoscaler_uid,
+            config.target,
+            config.activation,
+            is_wanted=is_wanted,
+            is_of_a_set=is_of_a_set,
+            rests_on_absence=not is_wanted and is_staying(key[0]),
         )
     wanting = [(it, spec, spec.activation) for it in living.values() if (spec := it.parsed.spec) and spec.activation]
     acting = {it.autoscaler_uid for _, it in stored}
@@ -97,6 +107,20 @@ def assign(
     return configs
 
 
+async def require_current(client: KubeClient, caches: Caches, namespace: str) -> None:
+    """Raises KubeError while the caches lack one of the namespace's PodAutoscalers or RevisionSets, or an edit of one.
+
+    A replica can get a shard while a watch is behind, and must not undo what the last owner did for such an object.
+    """
+    for resource, find in (AUTOSCALERS, caches.autoscalers.named), (REVISION_SETS, caches.revision_sets.get):
+        with ignoring(404):
+            for body in (await client.get(resource.path(namespace)))["items"]:
+                identity, generation = Identity.of(body), body["metadata"]["generation"]
+                known = find(namespace, identity.name)
+                if not (known and known.identity == identity and known.generation >= generation):
+                    raise KubeError(f"the watch of {resource} has yet to show the latest of {identity.name}")
+
+
 def _add_set(
     configs: dict[Key, ServiceConfig],
     known: Mapping[Key, ServiceConfig],
@@ -120,7 +144,13 @@ def _add_set(
         if key in parents and (busiest := configs.get(max(split, key=lambda it: it[1])[0] if split else newest)):
             activation = busiest.activation.model_copy(update={"service": service})
             configs[key] = ServiceConfig(
-                uid, busiest.target, activation, split=split, revisions=tuple(keys.values()), is_of_a_set=True
+                uid,
+                busiest.target,
+                activation,
+                split=split,
+                revisions=tuple(keys.values()),
+                is_of_a_set=True,
+                rests_on_absence=len(split) < len(weights),
             )
 
 

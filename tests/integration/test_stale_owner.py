@@ -1,30 +1,42 @@
-"""A replica that takes over a RevisionSet while its watches are behind."""
+"""A replica that takes over a RevisionSet or a Service while its watches are behind."""
 
 import asyncio
 import contextlib
 
 import pytest
 
-from support.cluster import api_server_alone, deployment, eventually
+from support.cluster import api_server_alone, deployment, eventually, operator_process
+from support.ports import unused_port
+from support.relay import Relay, failure
 from support.specs import autoscaler, pod_source
 from upswell.api.autoscaler import API_VERSION
 from upswell.api.revision_set import KIND
+from upswell.api.target import TargetRef
 from upswell.cache.caches import Caches
 from upswell.cache.network import NetworkCache
+from upswell.cache.slices import Slice, slice_name
 from upswell.control.interfaces import SplitView
 from upswell.control.revisions.reconciler import RevisionSetReconciler
 from upswell.control.scalers import MultiScaler
 from upswell.kube.client import KubeClient
-from upswell.kube.resources import AUTOSCALERS, DEPLOYMENTS, REVISION_SETS
+from upswell.kube.resources import AUTOSCALERS, DEPLOYMENTS, ENDPOINT_SLICES, REVISION_SETS, SERVICES
 from upswell.kube.watches import Watches
+from upswell.link.messages import SERVER_NAME
 from upswell.runtime.events import EventRecorder
+from upswell.sandbox.credentials import self_signed
 
 PATH = REVISION_SETS.path("default", "web")
 
 
 @pytest.fixture
-async def kube():
-    async with api_server_alone() as sandbox, await KubeClient.connect(sandbox.kubeconfig) as client:
+async def sandbox():
+    async with api_server_alone() as started:
+        yield started
+
+
+@pytest.fixture
+async def kube(sandbox):
+    async with await KubeClient.connect(sandbox.kubeconfig) as client:
         yield client
 
 
@@ -107,3 +119,31 @@ async def test_a_users_own_autoscaler_loses_its_traffic_only_once_it_is_really_g
         assert (await kube.get(PATH))["status"]["traffic"] == [{"revision": "blue", "percent": 100}]
         await kube.delete(AUTOSCALERS.path("default", "blue"))
         assert (await next_status(kube))["traffic"] == []
+
+
+async def test_a_sleeping_service_is_released_only_once_its_autoscaler_is_really_gone(sandbox, kube, tmp_path):
+    async def hide_autoscalers(request, _):
+        return failure(500) if AUTOSCALERS.plural in request.path and "watch" in request.query else None
+
+    async def selector():
+        return (await kube.get(SERVICES.path("default", "web")))["spec"].get("selector")
+
+    self_signed(tmp_path, SERVER_NAME)
+    link = f"--link-listen=127.0.0.1:{unused_port()}", f"--link-certificates={tmp_path}"
+    flags = "--no-placement", "--activation-namespace=default", "--activator-account=kube-system/upswell-activator"
+    await kube.create(DEPLOYMENTS.path("default"), deployment("web"))
+    async with Relay(sandbox).running() as relay, operator_process(relay.kubeconfig, *link, *flags) as operator:
+        await eventually(lambda: "holds 64" in operator.log)
+        relay.intercept = hide_autoscalers
+        relay.cut_watches()
+        body = autoscaler(pod_source("requests", 5), name="web", minReplicas=0, activation={"service": "web"})
+        owner_uid = (await kube.create(AUTOSCALERS.path("default"), body))["metadata"]["uid"]
+        body = {"metadata": {"name": "web"}, "spec": {"ports": [{"port": 80}]}}
+        uid = (await kube.create(SERVICES.path("default"), body))["metadata"]["uid"]
+        stored = Slice(slice_name("web", uid), uid, owner_uid, TargetRef(kind="Deployment", name="web"), {}, ())
+        await kube.create(ENDPOINT_SLICES.path("default"), stored.to_json("web", "IPv4", {}, "kube-system"))
+
+        await eventually(lambda: "has yet to show the latest of web" in operator.log)
+        assert await selector() is None
+        await kube.delete(AUTOSCALERS.path("default", "web"))
+        await eventually(selector)
