@@ -42,7 +42,7 @@ class ServiceConfig:
     """It is a RevisionSet's Service, or was one until it began to be released."""
     ports: tuple[SetPort, ...] | None = None
     """For a revision with no Service of its own, those of its RevisionSet's spec."""
-    rests_on_absence: bool = False
+    needs_cache_check: bool = False
     """It is released, or leaves out a revision, for lack of something that a watch might have yet to show."""
 
 
@@ -73,7 +73,7 @@ def assign(
             config.activation,
             is_wanted=is_wanted,
             is_of_a_set=is_of_a_set,
-            rests_on_absence=not is_wanted and is_staying(key[0]),
+            needs_cache_check=not is_wanted and is_staying(key[0]),
         )
     wanting = [(it, spec, spec.activation) for it in living.values() if (spec := it.parsed.spec) and spec.activation]
     acting = {it.autoscaler_uid for _, it in stored}
@@ -107,7 +107,7 @@ def assign(
     return configs
 
 
-async def require_current(client: KubeClient, caches: Caches, namespace: str) -> None:
+async def require_fresh_caches(client: KubeClient, caches: Caches, namespace: str) -> None:
     """Raises KubeError while the caches lack one of the namespace's PodAutoscalers or RevisionSets, or an edit of one.
 
     A replica can get a shard while a watch is behind, and must not undo what the last owner did for such an object.
@@ -150,7 +150,7 @@ def _add_set(
                 split=split,
                 revisions=tuple(keys.values()),
                 is_of_a_set=True,
-                rests_on_absence=len(split) < len(weights),
+                needs_cache_check=len(split) < len(weights),
             )
 
 

@@ -16,7 +16,7 @@ from upswell.cache.autoscalers import Autoscaler
 from upswell.cache.front_ends import FrontEndCache
 from upswell.cache.revision_sets import RevisionSet
 from upswell.cache.services import Key, ServiceCache
-from upswell.control.activation.assignment import ServiceConfig, assign, require_current, revision_key
+from upswell.control.activation.assignment import ServiceConfig, assign, require_fresh_caches, revision_key
 from upswell.control.activation.observer import Listers
 from upswell.control.activation.orphans import delete_if_orphaned
 from upswell.control.activation.reconciler import ActivationReconciler
@@ -334,7 +334,7 @@ class ActivationController:
                 find_fence = functools.partial(self._fence_of_first_pod, namespace, pod)
                 self._strays[pod.uid] = before.get(pod.uid, now) if find_fence() else now
                 if now - self._strays[pod.uid] > _STRAY_SECONDS:
-                    await require_current(self._context.client, self._caches, namespace)
+                    await require_fresh_caches(self._context.client, self._caches, namespace)
                     path, only_this = PODS.path(namespace, pod.name), {"preconditions": {"uid": pod.uid}}
                     await run_fenced(find_fence, functools.partial(self._context.client.delete, path, only_this))
 

@@ -12,7 +12,7 @@ from upswell.activation.lifecycle import Action, Mode, Observed, Phase
 from upswell.activation.scrapes import scrape_paths
 from upswell.activation.templates import last_started
 from upswell.api.clock import format_duration
-from upswell.control.activation.assignment import ServiceConfig, require_current
+from upswell.control.activation.assignment import ServiceConfig, require_fresh_caches
 from upswell.control.activation.observer import Listers, Observer
 from upswell.control.activation.route import Route, RouteSpec
 from upswell.control.activation.router import Router
@@ -187,8 +187,8 @@ class ActivationReconciler:
         return not (self.config.parents or self._context.caches.pools.covers(self.router.key[0]))
 
     async def _reconcile(self) -> None:
-        if self._observed is None and self.config.rests_on_absence:
-            await require_current(self._context.client, self._context.caches, self.router.key[0])
+        if self._observed is None and self.config.needs_cache_check:
+            await require_fresh_caches(self._context.client, self._context.caches, self.router.key[0])
         await self._follow_target()
         router, target, template = self.router, self._observer.target, self._observer.template
         if self.config.ports is not None and template.body is None:

@@ -47,8 +47,9 @@ class Children:
         One that seems to be gone loses its autoscaler and its traffic, so only the API server may say that it is. The
         watch can lack what the last owner made, or be replaying the end of an earlier object of the same name.
         """
-        if self._has_listed and self._deployments.keys() <= self._of(DEPLOYMENTS).keys():
-            self._deployments = self._of(DEPLOYMENTS)
+        cached = self._of(DEPLOYMENTS)
+        if self._has_listed and self._deployments.keys() <= cached.keys():
+            self._deployments = cached
             return
         _, name, uid = self._set.identity
         found = await self._client.get(DEPLOYMENTS.path(self._namespace), {"labelSelector": f"{SET_LABEL}={name}"})
